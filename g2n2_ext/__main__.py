@@ -1,0 +1,3 @@
+from g2n2_ext.cli import main
+
+main()

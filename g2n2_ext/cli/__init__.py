@@ -1,0 +1,20 @@
+"""The `g2n2` command. Each module imports its libraries inside its command, so that start-up stays quick."""
+
+import sys
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def describe() -> None:
+    """Fast 3-WL graph networks, assignment, edit distance, matrix grammars and the k-WL test."""
+
+
+def main() -> None:
+    """Bad input raises ValueError or OSError below this point, and ends here as one line."""
+    try:
+        app(prog_name="g2n2")
+    except (ValueError, OSError) as error:
+        sys.exit(f"g2n2: {' '.join(str(error).split())}")

@@ -1,0 +1,272 @@
+"""The description of a ragged batch that every op shares."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+MAX_NODES = 16_384  # in one graph
+MAX_PAIRS = 2**31 - 1  # in one batch
+
+Device = torch.device | str | int | None
+
+
+class PairLayout:
+    """Where each graph lies in node features `[N, D]` and pair features `[P, C]`.
+
+    Pair features hold graph after graph, each n×n block row-major. Build a layout once per batch with `from_sizes`,
+    `from_batch` or `from_ptr`, or once for all batches with `with_capacity`.
+
+    Attributes:
+        ptr: `[B + 1]`, the first node of each graph.
+        pair_ptr: `[B + 1]`, the first row of each graph.
+        batch: `[N]`, the graph of each node.
+        diagonal: `[N]`, the row of the pair (i, i).
+        source: `[P]` int32, the node i of each row (i, j).
+        max_size: no graph has more nodes.
+        padded: whether spare nodes and rows may follow the real ones, which end at `ptr[-1]` and `pair_ptr[-1]`.
+            Their entries in `batch`, `diagonal` and `source` are valid indices and mean nothing.
+    """
+
+    def __init__(
+        self,
+        ptr: Tensor,
+        pair_ptr: Tensor,
+        batch: Tensor,
+        diagonal: Tensor,
+        source: Tensor,
+        max_size: int,
+        padded: bool,
+    ) -> None:
+        self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source = ptr, pair_ptr, batch, diagonal, source
+        self.max_size, self.padded = max_size, padded
+
+    def fields(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, bool]:
+        """The constructor's arguments, which is how a layout passes through a registered op."""
+        return self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source, self.max_size, self.padded
+
+    @classmethod
+    def from_sizes(cls, sizes: Sequence[int] | Tensor, device: Device = None) -> Self:
+        """From each graph's node count. The device defaults to that of `sizes`."""
+        if not isinstance(sizes, Tensor):
+            sizes = torch.tensor(sizes) if len(sizes) else torch.zeros(0, dtype=torch.long)
+        host = _integers("sizes", sizes).cpu()
+        nodes, pairs, max_size = _totals(host)
+        device = sizes.device if device is None else device
+        return cls(*_indices(host.to(device), nodes, pairs, padded=False), max_size, False)
+
+    @classmethod
+    def from_ptr(cls, ptr: Sequence[int] | Tensor) -> Self:
+        """From PyG's `ptr`, `[B + 1]`."""
+        ptr = _integers("ptr", torch.as_tensor(ptr))
+        host = ptr.cpu()
+        sizes = host.diff()
+        if not len(host) or host[0] != 0 or (sizes < 0).any():
+            raise ValueError("ptr must start at 0 and never decrease")
+        return cls.from_sizes(sizes, ptr.device)
+
+    @classmethod
+    def from_batch(cls, batch: Tensor, num_graphs: int | None = None) -> Self:
+        """From PyG's `batch`, `[N]`. Give `num_graphs` if the last graphs may be empty."""
+        host = _integers("batch", batch).cpu()
+        first, last = (int(host[0]), int(host[-1])) if len(host) else (0, -1)
+        if first < 0 or (host[1:] < host[:-1]).any():
+            raise ValueError("batch must be sorted and not negative")
+        if num_graphs is not None and num_graphs <= last:
+            raise ValueError(f"batch names graph {last}, but num_graphs is {num_graphs}")
+        if (graphs := num_graphs or last + 1) > MAX_PAIRS:
+            raise ValueError(f"batch has {graphs:,} graphs; the limit is {MAX_PAIRS:,}")
+        return cls.from_sizes(host.bincount(minlength=graphs), batch.device)
+
+    @classmethod
+    def with_capacity(cls, graphs: int, nodes: int, pairs: int, max_size: int, device: Device = None) -> Self:
+        """An empty layout of fixed shapes, for `refill_`, so that one CUDA graph serves batches of any sizes."""
+        if min(graphs, nodes, pairs, max_size) < 1:
+            raise ValueError("graphs, nodes, pairs and max_size must each be at least 1")
+        _check_limits(pairs, max_size)
+        sizes = torch.zeros(graphs, dtype=torch.long, device=device)
+        return cls(*_indices(sizes, nodes, pairs, padded=True), max_size, True)
+
+    def refill_(self, sizes: Sequence[int] | Tensor, check: bool = True) -> Self:
+        """Describe a new batch in place. Spare graphs are empty.
+
+        With `check=False` and `sizes` on the device nothing waits for it, and graphs that do not fit become empty.
+        """
+        if not self.padded:
+            raise ValueError("only a layout from PairLayout.with_capacity can be refilled")
+        sizes = _integers("sizes", torch.as_tensor(sizes, dtype=None if len(sizes) else torch.long))
+        needed = (len(sizes), *(_totals(sizes.cpu()) if check else ()))
+        capacity = {"graphs": self.num_graphs, "nodes": self.num_nodes, "pairs": self.num_pairs}
+        for need, (name, room) in zip(needed, (capacity | {"max_size": self.max_size}).items(), strict=False):
+            if need > room:
+                raise ValueError(f"sizes needs {name}={need}, but the layout's capacity is {room}")
+        sizes = torch.nn.functional.pad(sizes.to(self.device), (0, self.num_graphs - len(sizes)))
+        sizes = sizes * (sizes == sizes.clamp(0, self.max_size))
+        sizes = sizes * ((sizes.cumsum(0) <= self.num_nodes) & (sizes.square().cumsum(0) <= self.num_pairs))
+        for old, new in zip(self.fields()[:5], _indices(sizes, self.num_nodes, self.num_pairs, True), strict=True):
+            old.copy_(new)
+        return self
+
+    def to(self, device: Device, non_blocking: bool = False) -> Self:
+        ptr, pair_ptr, batch, diagonal, source = (t.to(device, non_blocking=non_blocking) for t in self.fields()[:5])
+        return type(self)(ptr, pair_ptr, batch, diagonal, source, self.max_size, self.padded)
+
+    @property
+    def device(self) -> torch.device:
+        return self.ptr.device
+
+    @property
+    def num_graphs(self) -> int:
+        return self.ptr.shape[0] - 1
+
+    @property
+    def num_nodes(self) -> int:
+        return self.batch.shape[0]
+
+    @property
+    def num_pairs(self) -> int:
+        return self.source.shape[0]
+
+    @property
+    def sizes(self) -> Tensor:
+        """`[B]`, each graph's node count."""
+        return self.ptr[1:] - self.ptr[:-1]
+
+    def __repr__(self) -> str:
+        return (
+            f"PairLayout(graphs={self.num_graphs}, nodes={self.num_nodes}, pairs={self.num_pairs}, "
+            f"max_size={self.max_size}, padded={self.padded}, device={self.device})"
+        )
+
+    def mask_nodes(self, x: Tensor) -> Tensor:
+        """`[N, ...]` with the spare nodes of a fixed-capacity layout set to zero."""
+        return _zero_from(x, self.ptr[-1]) if self.padded else x
+
+    def mask_pairs(self, pairs: Tensor) -> Tensor:
+        """`[P, ...]` with the spare rows of a fixed-capacity layout set to zero."""
+        return _zero_from(pairs, self.pair_ptr[-1]) if self.padded else pairs
+
+    def pair_nodes(self) -> Tensor:
+        """`[2, P]`, the nodes i and j of each row. Spare rows give node 0."""
+        source = self.source.long()
+        target = torch.arange(self.num_pairs, device=self.device) - (self.diagonal[source] - source)
+        return torch.stack([self.mask_pairs(source), self.mask_pairs(target)])
+
+    def edge_rows(self, edge_index: Tensor, check: bool = True) -> Tensor:
+        """`[E]`, the row of each edge u → v. With `check=False` a bad edge gives some row that exists."""
+        edge_index = _integers("edge_index", edge_index, dims=2)
+        if edge_index.shape[0] != 2:
+            raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
+        source, target = edge_index
+        if edge_index.device != self.device:
+            raise ValueError(f"edge_index is on {edge_index.device}, but the layout is on {self.device}")
+        if self.num_nodes == 0 and source.shape[0]:
+            raise ValueError("edge_index has edges, but the layout has no nodes")
+        u, v = source.clamp(0, self.num_nodes - 1), target.clamp(0, self.num_nodes - 1)
+        if check:
+            outside = (u != source) | (v != target) | (torch.maximum(u, v) >= self.ptr[-1])
+            bad = outside | (self.batch[u] != self.batch[v])
+            if torch.compiler.is_compiling():
+                torch._assert_async(~bad.any(), "edge_index has an edge out of range or between two graphs")
+            elif bad.any():
+                edge = int(bad.nonzero()[0])
+                cause = f"is outside the {int(self.ptr[-1])} nodes" if outside[edge] else "joins two graphs"
+                raise ValueError(f"edge_index: edge {edge} ({int(source[edge])} → {int(target[edge])}) {cause}")
+        return (self.diagonal[u] + (v - u)).clamp(0, self.num_pairs - 1)
+
+    def dense_rows(self) -> Tensor:
+        """`[P]`, each row's place in a flattened `[B, max_size, max_size]`. Spare rows give places that exist."""
+        source, target = self.pair_nodes()
+        graph = self.batch[source]
+        first = self.ptr[graph]
+        place = (graph * self.max_size + source - first) * self.max_size + target - first
+        return self.mask_pairs(place)
+
+    def to_dense(self, pairs: Tensor) -> Tensor:
+        """`[P, C]` to `[B, C, max_size, max_size]`, padded with zeros."""
+        self.check_pairs("pairs", pairs)
+        graphs, size, channels = self.num_graphs, self.max_size, pairs.shape[1]
+        if self.padded or self.num_pairs != graphs * size * size:
+            zeros = pairs.new_zeros(graphs * size * size, channels)
+            pairs = zeros.index_add(0, self.dense_rows(), self.mask_pairs(pairs))
+        return pairs.reshape(graphs, size, size, channels).permute(0, 3, 1, 2)
+
+    def from_dense(self, dense: Tensor) -> Tensor:
+        """`[B, C, n, n]` with n ≥ max_size to `[P, C]`. Padding is not read."""
+        graphs, size = self.num_graphs, self.max_size
+        if dense.dim() != 4 or dense.shape[0] != graphs or not dense.shape[2] == dense.shape[3] >= size:
+            raise ValueError(f"dense must have shape [{graphs}, C, n, n] with n ≥ {size}, not {list(dense.shape)}")
+        if dense.device != self.device:
+            raise ValueError(f"dense is on {dense.device}, but the layout is on {self.device}")
+        rows = dense[:, :, :size, :size].permute(0, 2, 3, 1).reshape(graphs * size * size, dense.shape[1])
+        if self.padded or self.num_pairs != graphs * size * size:
+            rows = self.mask_pairs(rows.index_select(0, self.dense_rows()))
+        return rows
+
+    def check_nodes(self, name: str, x: Tensor) -> None:
+        """Raise unless `x` is `[N, D]` on this layout's device."""
+        self._check_rows(name, x, self.num_nodes, "node")
+
+    def check_pairs(self, name: str, pairs: Tensor) -> None:
+        """Raise unless `pairs` is `[P, C]` on this layout's device."""
+        self._check_rows(name, pairs, self.num_pairs, "pair")
+
+    def _check_rows(self, name: str, tensor: Tensor, rows: int, unit: str) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dim() != 2 or tensor.shape[0] != rows:
+            raise ValueError(
+                f"{name} must have shape [{rows}, channels], a row per {unit} of the layout, not {list(tensor.shape)}"
+            )
+        if tensor.device != self.device:
+            raise ValueError(f"{name} is on {tensor.device}, but the layout is on {self.device}")
+
+
+def _integers(name: str, tensor: Tensor, dims: int = 1) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
+    if tensor.dim() != dims:
+        raise ValueError(f"{name} must have {dims} dimension(s), not shape {list(tensor.shape)}")
+    return tensor.long()
+
+
+def _check_limits(pairs: int, max_size: int) -> None:
+    if max_size > MAX_NODES:
+        raise ValueError(f"sizes: a graph has {max_size:,} nodes; the limit is {MAX_NODES:,}")
+    if pairs > MAX_PAIRS:
+        raise ValueError(f"sizes: the batch has {pairs:,} pairs; the limit is {MAX_PAIRS:,}")
+
+
+def _totals(sizes: Tensor) -> tuple[int, int, int]:
+    """Nodes, pairs and the largest size."""
+    smallest, largest = map(int, sizes.aminmax()) if len(sizes) else (0, 0)
+    if smallest < 0:
+        raise ValueError(f"sizes must not be negative, but holds {smallest}")
+    pairs = int(sizes.square().sum())
+    _check_limits(pairs, largest)
+    return int(sizes.sum()), pairs, largest
+
+
+def _indices(sizes: Tensor, nodes: int, pairs: int, padded: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """A layout's five tensors, without reading a device value back."""
+    with torch.inference_mode(False):  # a layout made while evaluating may later be saved for backward
+        shifted = torch.nn.functional.pad(sizes, (1, 0))
+        ptr, pair_ptr = shifted.cumsum(0), shifted.square().cumsum(0)
+        node = torch.arange(nodes, device=sizes.device)
+        batch = torch.searchsorted(ptr[1:-1], node, right=True)
+        size, local = sizes[batch], node - ptr[batch]
+        diagonal = pair_ptr[batch] + local * (size + 1)
+        if not padded:
+            return ptr, pair_ptr, batch, diagonal, torch.repeat_interleave(size.int(), output_size=pairs)
+        real = local < size
+        row = torch.arange(pairs, device=sizes.device)
+        source = torch.searchsorted((size * real).cumsum(0)[:-1], row, right=True, out_int32=True)
+        return ptr, pair_ptr, batch, diagonal * real, source
+
+
+def _zero_from(rows: Tensor, count: Tensor) -> Tensor:
+    real = torch.arange(rows.shape[0], device=rows.device) < count
+    return torch.where(real.view(-1, *[1] * (rows.dim() - 1)), rows, 0)
