@@ -1,0 +1,1 @@
+"""Training runs: the step, the loop around it, and the files that they leave."""
