@@ -1,0 +1,371 @@
+// Shortest augmenting paths on one matrix, with float64 duals.
+//
+// A column has a price, and a row pays cost + price for it. A matched row pays the least it can, so its edge is tight.
+// Rows first take their cheapest column if it is free; each remaining row then searches for the nearest free column.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "assignment.h"
+#include "assignment_lanes.h"
+
+namespace g2n2::G2N2_ISA {
+namespace {
+
+constexpr int kBlock = 64;  // columns to a word of flags
+constexpr int kBlockVectors = kBlock / kLanes;
+constexpr int kMostInRegisters = kLanes == 8 ? 6 : 4;  // vectors to a row
+
+// Uninitialised memory for every thread. It is taken before threads start, as an exception must not leave one.
+class Arena {
+ public:
+  Arena(size_t bytes, int threads) : share_((bytes + 127) / 128 * 128), memory_(new char[share_ * threads + 128]) {}
+  char* of_thread(int thread) const { return memory_.get() + (-uintptr_t(memory_.get()) & 127) + share_ * thread; }
+
+ private:
+  size_t share_;
+  std::unique_ptr<char[]> memory_;
+};
+
+// The solver's arrays, for problems of up to `cols` columns.
+struct State {
+  struct Settled {
+    int column;
+    double price, distance;
+  };
+
+  static size_t slots(int cols) { return (cols / kBlock + 1) * kBlock + 8; }  // the 8 keep arrays off one cache set
+  static size_t bytes(int cols) { return slots(cols) * (8 * 8 + sizeof(Settled)); }
+
+  State(char* memory, int cols) {
+    auto take = [&](auto*& array) {
+      array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(memory);
+      memory += slots(cols) * 8;
+    };
+    take(price), take(paid), take(distance), take(block_least), take(previous);
+    take(row_of), take(waiting), take(free), take(settled);
+  }
+
+  double* price;
+  double* paid;  // by the column's row
+  double* distance;
+  Doubles* block_least;
+  int64_t* previous;  // the column before this one on its shortest path, or -1
+  int* row_of;        // the answer: each column's row, or -1
+  int* waiting;       // rows without a column
+  uint64_t* free;     // a bit per column
+  Settled* settled;
+};
+
+// Minimises factor · cost over 1 ≤ rows ≤ cols. `Vectors` is the length of a row that fits in registers, or 0.
+template <class T, int Vectors>
+class Solver {
+ public:
+  Solver(const T* cost, int64_t stride, int rows, int cols, double sign, const State& state)
+      : cost_(cost), stride_(stride), rows_(rows), cols_(cols), factor_(sign), s_(state) {}
+
+  // Sums the chosen entries into `total`.
+  G2N2_INLINE Status solve(double& total) {
+    if (const Status status = start()) return status;
+    int waiting = match_cheapest();
+    for (int k = 0; k < waiting; ++k) {
+      if (!(Vectors ? search_in_registers(s_.waiting[k]) : search(s_.waiting[k]))) return kInfeasible;
+    }
+    double sum = 0;
+    for (int j = 0; j < cols_; ++j)
+      if (s_.row_of[j] >= 0) sum += row(s_.row_of[j])[j] * factor_;
+    total = sum / factor_ + 0.0;  // never -0
+    return kSolved;
+  }
+
+ private:
+  struct Pick {
+    int column;
+    bool is_free;
+    double distance;
+  };
+
+  G2N2_INLINE int vectors() const { return Vectors ? Vectors : vectors_for(cols_); }
+  G2N2_INLINE int blocks() const { return Vectors ? 1 : (cols_ + kBlock - 1) / kBlock; }
+  G2N2_INLINE int tail() const { return cols_ - (vectors() - 1) * kLanes; }
+  G2N2_INLINE const T* row(int i) const { return cost_ + i * stride_; }
+  G2N2_INLINE static Doubles* lanes(double* array) { return reinterpret_cast<Doubles*>(array); }
+
+  // Calls visit(k, vector k of the row) for first ≤ k < end.
+  template <class Visit>
+  G2N2_INLINE void along(const T* entries, int first, int end, Visit visit) const {
+    const int whole = std::min(end, vectors() - 1);
+#pragma GCC unroll 8
+    for (int k = first; k < whole; ++k) visit(k, load(entries + k * kLanes));
+    if (whole < end) visit(whole, load_first(entries + whole * kLanes, tail()));
+  }
+
+  // Sets prices to the column minima, and returns whether every entry is finite and far from overflow.
+  G2N2_INLINE bool find_minima() {
+    const Doubles factor = splat(factor_);
+    Doubles in_registers[Vectors + 1], squares[4] = {};
+    Doubles* minima = Vectors ? in_registers : lanes(s_.price);
+    for (int k = 0; k < vectors(); ++k) minima[k] = splat(kInf);
+    int i = 0;
+    if constexpr (!Vectors)
+      for (; i + 4 <= rows_; i += 4) {
+        const T* entries = row(i);
+        auto four_rows = [&](int k, auto read) {
+          Doubles lowest = minima[k];
+#pragma GCC unroll 4
+          for (int r = 0; r < 4; ++r) {
+            const Doubles c = read(entries + r * stride_ + k * kLanes);
+            squares[r] += c * c;
+            lowest = lesser(lowest, c * factor);
+          }
+          minima[k] = lowest;
+        };
+        for (int k = 0; k < vectors() - 1; ++k) four_rows(k, [](const T* at) { return load(at); });
+        four_rows(vectors() - 1, [&](const T* at) { return load_first(at, tail()); });
+      }
+    for (; i < rows_; ++i)
+      along(row(i), 0, vectors(), [&](int k, Doubles c) {
+        squares[Vectors ? k % 4 : 0] += c * c;
+        minima[k] = lesser(minima[k], c * factor);
+      });
+    // Columns that stay free must be the cheapest, so only a square problem may start from its minima.
+    for (int k = 0; k < vectors(); ++k) {
+      const Doubles price = rows_ == cols_ ? -minima[k] : Doubles{};
+      lanes(s_.price)[k] = kLaneNumbers < cols_ - k * kLanes ? price : splat(kInf);
+    }
+    return at_most(squares[0] + squares[1] + squares[2] + squares[3], splat(kHuge)) == (1u << kLanes) - 1;
+  }
+
+  // The closer look at a matrix that holds an infinite, huge or NaN entry.
+  Status inspect() {
+    const Doubles sign = splat(factor_);
+    Longs invalid = {};
+    Doubles minus_largest = {};
+    for (int i = 0; i < rows_; ++i)
+      along(row(i), 0, vectors(), [&](int, Doubles c) {
+        invalid = c * sign > -kInf ? invalid : Longs{} + 1;
+        minus_largest = lesser(lesser(c, -c) + c * 0.0, minus_largest);  // inf becomes NaN, which is passed over
+      });
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (invalid[lane]) return kInvalid;
+    if (least(minus_largest)[0] < -kHuge) {
+      factor_ *= kShrink;
+      for (int j = 0; j < cols_; ++j) s_.price[j] *= kShrink;
+    }
+    return std::find(s_.price, s_.price + cols_, -kInf) == s_.price + cols_ ? kSolved : kInfeasible;
+  }
+
+  G2N2_INLINE Status start() { return find_minima() ? kSolved : inspect(); }
+
+  // Sets each vector k of distances to update(k, entries of the row), and picks the nearest column, a free one if
+  // there is a tie. No column can be nearer than `floor`, so a free one that is as near ends the pass.
+  template <class Update>
+  G2N2_INLINE Pick sweep(const T* entries, double floor, int first_block, Update update) const {
+    Doubles* distance = lanes(s_.distance);
+    auto within = [&](int block, Doubles limit) {
+      uint64_t bits = 0;
+#pragma GCC unroll 8
+      for (int k = 0; k < kBlockVectors; ++k) bits |= at_most(distance[block * kBlockVectors + k], limit) << k * kLanes;
+      return bits;
+    };
+    Doubles nearest = splat(kInf);
+    for (int step = 0, block = first_block; step < blocks(); ++step, block = block + 1 < blocks() ? block + 1 : 0) {
+      Doubles lowest = splat(kInf);
+      auto visit = [&](int k, Doubles c) { lowest = lesser(lowest, distance[k] = update(k, c)); };
+      const int first = block * kBlockVectors;
+      if (block + 1 < blocks()) {
+#pragma GCC unroll 8
+        for (int k = 0; k < kBlockVectors; ++k) visit(first + k, load(entries + (first + k) * kLanes));
+      } else {
+        along(entries, first, vectors(), visit);
+      }
+      if (at_most(lowest, splat(floor)) && s_.free[block])
+        if (const uint64_t open = within(block, splat(floor)) & s_.free[block])
+          return {block * kBlock + __builtin_ctzll(open), true, floor};
+      s_.block_least[block] = lowest;
+      nearest = lesser(nearest, lowest);
+    }
+    nearest = least(nearest);
+    int column = 0;
+    for (int base = 0; base < blocks(); base += 64) {
+      uint64_t holders = 0;
+      for (int b = 0; b < std::min(64, blocks() - base); ++b)
+        holders |= uint64_t(at_most(s_.block_least[base + b], nearest) != 0) << b;
+      for (; holders; holders &= holders - 1) {
+        const int block = base + __builtin_ctzll(holders);
+        const uint64_t ties = within(block, nearest), open = ties & s_.free[block];
+        if (open) return {block * kBlock + __builtin_ctzll(open), true, nearest[0]};
+        column = block * kBlock + __builtin_ctzll(ties);
+      }
+    }
+    return {column, false, nearest[0]};
+  }
+
+  // The least of a row that is held in registers, and a bit for each column that has it.
+  G2N2_INLINE static uint64_t nearest_columns(const Doubles* distance, Doubles& nearest) {
+    Doubles even = distance[0], odd = distance[Vectors > 1];
+    for (int k = 2; k < Vectors; ++k) (k % 2 ? odd : even) = lesser(k % 2 ? odd : even, distance[k]);
+    nearest = least(Vectors > 1 ? lesser(even, odd) : even);
+    uint64_t ties = 0;
+    for (int k = 0; k < Vectors; ++k) ties |= at_most(distance[k], nearest) << k * kLanes;
+    return ties;
+  }
+
+  // Gives each row its cheapest column if that is free. Returns how many rows are left waiting.
+  G2N2_INLINE int match_cheapest() {
+    const Doubles factor = splat(factor_), *price = lanes(s_.price);
+    std::fill_n(s_.row_of, Vectors ? Vectors * kLanes : cols_, -1);
+    for (int b = 0; b < blocks(); ++b) s_.free[b] = ~uint64_t(0) >> std::max(0, (b + 1) * kBlock - cols_);
+    int waiting = 0;
+    if constexpr (Vectors) {
+      uint64_t free = s_.free[0];
+      for (int i = 0; i < rows_; ++i) {
+        Doubles distance[Vectors], nearest;
+        along(row(i), 0, Vectors, [&](int k, Doubles c) { distance[k] = c * factor + price[k]; });
+        const uint64_t open = nearest_columns(distance, nearest) & free & -uint64_t(nearest[0] < kInf);
+        const int j = __builtin_ctzll(open | uint64_t(1) << 63);  // column 63 does not exist, and saves a branch
+        s_.row_of[j] = i, s_.paid[j] = nearest[0];
+        free ^= open & -open;
+        s_.waiting[waiting] = i;
+        waiting += !open;
+      }
+      s_.free[0] = free;
+    } else {
+      std::fill(s_.distance + cols_, s_.distance + blocks() * kBlock, kInf);
+      const double floor = rows_ == cols_ ? 0 : -kInf;
+      for (int i = 0, open_block = 0; i < rows_; ++i) {
+        while (!s_.free[open_block]) ++open_block;
+        const Pick pick = sweep(row(i), floor, open_block, [&](int k, Doubles c) { return c * factor + price[k]; });
+        if (pick.is_free && pick.distance < kInf) {
+          take(pick.column);
+          assign(pick.column, i);
+        } else {
+          s_.waiting[waiting++] = i;
+        }
+      }
+    }
+    return waiting;
+  }
+
+  G2N2_INLINE void take(int j) { s_.free[j / kBlock] ^= uint64_t(1) << j % kBlock; }
+
+  G2N2_INLINE void assign(int j, int i) {
+    s_.row_of[j] = i;
+    s_.paid[j] = row(i)[j] * factor_ + s_.price[j];
+  }
+
+  G2N2_INLINE void augment(int root, int j) {
+    take(j);
+    for (int before; (before = s_.previous[j]) >= 0; j = before) assign(j, s_.row_of[before]);
+    assign(j, root);
+  }
+
+  // Dijkstra's search from a waiting row. A settled column gets an infinite price, so that no path returns to it.
+  G2N2_INLINE bool search_in_registers(int root) {
+    constexpr int N = Vectors ? Vectors : 1;
+    const Doubles factor = splat(factor_), infinite = splat(kInf);
+    const uint64_t free = s_.free[0];
+    Doubles price[N], distance[N], settled_at[N], nearest, offset = {};
+    Longs previous[N];
+    for (int k = 0; k < N; ++k) price[k] = lanes(s_.price)[k], distance[k] = settled_at[k] = infinite, previous[k] = Longs{};
+    uint64_t ties;
+    for (int64_t i = root, j = -1;;) {
+      along(row(i), 0, N, [&](int k, Doubles c) {
+        const Doubles through = (c * factor + price[k]) + offset;
+        previous[k] = through < distance[k] ? Longs{} + j : previous[k];
+        distance[k] = lesser(through, distance[k]);
+      });
+      ties = nearest_columns(distance, nearest);
+      if (ties & free) break;  // also when nothing is in reach, as every column then ties
+      j = __builtin_ctzll(ties);
+      i = s_.row_of[j];
+      offset = nearest - s_.paid[j];
+      for (int k = 0; k < N; ++k) {
+        const Longs here = kLaneNumbers + k * kLanes == j;
+        settled_at[k] = here ? nearest : settled_at[k];
+        price[k] = here ? infinite : price[k];
+        distance[k] = here ? infinite : distance[k];
+      }
+    }
+    if (nearest[0] == kInf) return false;
+    for (int k = 0; k < N; ++k) {
+      const Doubles rise = nearest - lesser(settled_at[k], nearest);
+      lanes(s_.price)[k] += rise;
+      lanes(s_.paid)[k] += rise;
+      reinterpret_cast<Longs*>(s_.previous)[k] = previous[k];
+    }
+    augment(root, __builtin_ctzll(ties & free));
+    return true;
+  }
+
+  G2N2_INLINE bool search(int root) {
+    const Doubles factor = splat(factor_);
+    Doubles *price = lanes(s_.price), *distance = lanes(s_.distance);
+    Longs* previous = reinterpret_cast<Longs*>(s_.previous);
+    Pick pick = sweep(row(root), -kInf, 0, [&](int k, Doubles c) {
+      previous[k] = Longs{} - 1;
+      return c * factor + price[k];
+    });
+    int settled = 0;
+    while (!pick.is_free) {  // when nothing is in reach, every column ties and a free one is picked
+      const int j = pick.column;
+      const Doubles offset = splat(pick.distance - s_.paid[j]);
+      s_.settled[settled++] = {j, s_.price[j], pick.distance};
+      const Longs here = kLaneNumbers == j % kLanes;  // whole vectors are stored, so that the next loads do not stall
+      price[j / kLanes] = here ? splat(kInf) : price[j / kLanes];
+      distance[j / kLanes] = here ? splat(kInf) : distance[j / kLanes];
+      pick = sweep(row(s_.row_of[j]), pick.distance, 0, [&](int k, Doubles c) {
+        const Doubles through = (c * factor + price[k]) + offset;
+        previous[k] = through < distance[k] ? Longs{} + j : previous[k];
+        return lesser(through, distance[k]);
+      });
+    }
+    if (pick.distance == kInf) return false;
+    for (int k = 0; k < settled; ++k) {
+      const auto [j, old_price, settled_at] = s_.settled[k];
+      s_.price[j] = old_price + (pick.distance - settled_at);
+      s_.paid[j] += pick.distance - settled_at;
+    }
+    augment(root, pick.column);
+    return true;
+  }
+
+  const T* cost_;
+  int64_t stride_;
+  int rows_, cols_;
+  double factor_;
+  const State s_;
+};
+
+// Fills state.row_of and `total` for a matrix with 1 ≤ rows ≤ cols. `sign` is -1 to maximise.
+template <class T, int Vectors = 1>
+Status solve(const T* cost, int64_t stride, int rows, int cols, double sign, const State& state, double& total) {
+  if constexpr (Vectors > kMostInRegisters) return Solver<T, 0>(cost, stride, rows, cols, sign, state).solve(total);
+  else if (cols <= Vectors * kLanes) return Solver<T, Vectors>(cost, stride, rows, cols, sign, state).solve(total);
+  else return solve<T, Vectors + 1>(cost, stride, rows, cols, sign, state, total);
+}
+
+// Runs work(item, the thread's memory) for each item. `effort` is roughly an item's count of matrix entries.
+template <class Work>
+void for_each_item(int64_t count, int64_t effort, size_t bytes, int threads, Work work) {
+  constexpr int64_t kWorthAThread = 8192;  // entries, which take a few times as long as waking one
+  const int64_t chunk = std::max<int64_t>(1, kWorthAThread / (effort + 32));
+  threads = int(std::clamp<int64_t>(count / chunk, 1, threads));
+  const Arena arena(bytes, threads);
+  if (threads == 1) {
+    for (int64_t item = 0; item < count; ++item) work(item, arena.of_thread(0));
+    return;
+  }
+  int started = 0;
+#pragma omp parallel num_threads(threads)
+  {
+    char* memory = arena.of_thread(__atomic_fetch_add(&started, 1, __ATOMIC_RELAXED));
+#pragma omp for schedule(dynamic, chunk) nowait
+    for (int64_t item = 0; item < count; ++item) work(item, memory);
+  }
+}
+
+}  // namespace
+}  // namespace g2n2::G2N2_ISA

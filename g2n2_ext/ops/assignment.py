@@ -1,0 +1,154 @@
+"""Exact linear assignment on batches of ragged cost matrices."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from g2n2_ext.backends import assignment as backend
+
+MAX_SIZE = 16_384  # rows or columns of one problem
+
+Sizes = Tensor | Sequence[int] | int | None
+
+
+class AssignmentStatus(enum.IntEnum):
+    """The values of `Assignment.status`."""
+
+    SOLVED = 0
+    INVALID = 1  # NaN, or an infinity that would be chosen at any price
+    INFEASIBLE = 2
+    INTEGER_RANGE = 3
+    BAD_SIZE = 4
+
+
+class Assignment(NamedTuple):
+    """The result of `linear_assignment`.
+
+    Attributes:
+        columns: `[..., R]` int64, each row's column, or -1 if it has none.
+        total: `[...]`, the sum of the chosen entries: float64 for floats, int64 for integers.
+        status: `[...]` int32, an `AssignmentStatus`. A failed problem has no columns, and a total of NaN (integers: 0).
+    """
+
+    columns: Tensor
+    total: Tensor
+    status: Tensor
+
+
+def linear_assignment(
+    cost: Tensor, num_rows: Sizes = None, num_cols: Sizes = None, maximize: bool = False, check: bool = True
+) -> Assignment:
+    """Match rows to distinct columns, as many as the shorter side has, at the least total cost.
+
+    Args:
+        cost: `[..., R, S]`, of any real dtype. `inf` forbids an entry (`-inf` with `maximize`).
+        num_rows, num_cols: `[...]`. Problem b is `cost[b, :num_rows[b], :num_cols[b]]`, and the rest may hold anything.
+        maximize: find the greatest total instead.
+        check: raise a `ValueError` if a problem fails. Without it nothing waits for a GPU, and `status` tells.
+
+    Example:
+        >>> linear_assignment(torch.tensor([[4.0, 1.0, 3.0], [2.0, 0.0, 5.0]])).columns
+        tensor([1, 0])
+    """
+    if not isinstance(cost, Tensor):
+        raise TypeError(f"cost must be a tensor, not {type(cost).__name__}")
+    if num_rows is not None:
+        num_rows = _sizes("num_rows", num_rows, cost)
+    if num_cols is not None:
+        num_cols = _sizes("num_cols", num_cols, cost)
+    return Assignment(*_op(cost, num_rows, num_cols, bool(maximize), bool(check)))
+
+
+def check_size(rows: int, cols: int) -> None:
+    if rows > MAX_SIZE or cols > MAX_SIZE:
+        raise ValueError(f"cost has {rows:,} rows and {cols:,} columns; the limit is {MAX_SIZE:,} of each")
+
+
+def _sizes(name: str, sizes: Tensor | Sequence[int] | int, cost: Tensor) -> Tensor:
+    sizes = torch.as_tensor(sizes)
+    if sizes.numel() and (sizes.is_floating_point() or sizes.is_complex() or sizes.dtype == torch.bool):
+        raise TypeError(f"{name} must hold integers, not {sizes.dtype}")
+    return (sizes if sizes.dim() else sizes.expand(cost.shape[:-2])).to(cost.device, torch.int64)
+
+
+def _check_arguments(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None) -> None:
+    if cost.dim() < 2:
+        raise ValueError(f"cost must have shape [..., rows, columns], not {list(cost.shape)}")
+    if cost.is_complex():
+        raise TypeError(f"cost must be real, not {cost.dtype}")
+    check_size(cost.size(-2), cost.size(-1))
+    for name, sizes in ("num_rows", num_rows), ("num_cols", num_cols):
+        if sizes is not None and sizes.shape != cost.shape[:-2]:
+            raise ValueError(
+                f"{name} must have shape {list(cost.shape[:-2])}, one per problem, not {list(sizes.shape)}"
+            )
+
+
+def _failure(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, status: Tensor) -> str:
+    """Names the first problem that failed, and why."""
+    index = tuple(status.nonzero()[0].tolist())
+    most_rows, most_cols = cost.shape[-2:]
+    rows = most_rows if num_rows is None else int(num_rows[index])
+    cols = most_cols if num_cols is None else int(num_cols[index])
+    problem = f"problem {index if len(index) > 1 else sum(index)}"
+    forbidden, wrong = (-torch.inf, torch.inf) if maximize else (torch.inf, -torch.inf)
+    match int(status[index]):
+        case AssignmentStatus.INVALID:
+            matrix = cost[index][:rows, :cols].detach().double()
+            row, col = divmod(int((matrix.isnan() | (matrix == wrong)).byte().argmax()), cols)
+            entry = "NaN" if matrix[row, col].isnan() else f"{wrong:+}, but only {forbidden:+} can forbid an entry"
+            return f"{problem} is invalid: its cost at row {row}, column {col} is {entry}"
+        case AssignmentStatus.INFEASIBLE:
+            return f"{problem} is infeasible: every full assignment uses a forbidden ({forbidden:+}) entry"
+        case AssignmentStatus.INTEGER_RANGE:
+            return (
+                f"{problem} has integers too large to solve exactly: (largest - smallest) × min(rows, columns) must be "
+                "at most 2**51, and the total must fit int64. Use float64 costs, with inf for forbidden entries"
+            )
+    return f"{problem} has num_rows={rows} and num_cols={cols}, outside the {most_rows} × {most_cols} of cost"
+
+
+def _solve(
+    cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, check: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_arguments(cost, num_rows, num_cols)
+    if check and cost.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("check=True waits for the GPU, which a CUDA graph cannot hold: pass check=False")
+    num_rows = None if num_rows is None else num_rows.contiguous()
+    num_cols = None if num_cols is None else num_cols.contiguous()
+    columns, total, status, failed = backend.solve(cost, num_rows, num_cols, maximize, check)
+    if check and failed:
+        raise ValueError(_failure(cost, num_rows, num_cols, maximize, status))
+    return columns, total, status
+
+
+def _fake(
+    cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, check: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_arguments(cost, num_rows, num_cols)
+    return backend.empty_results(cost)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[0])
+    ctx.cols, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
+
+
+def _backward(ctx: Any, _columns: Tensor, total: Tensor, _status: Tensor) -> tuple[Tensor | None, ...]:
+    (columns,) = ctx.saved_tensors
+    chosen = columns.unsqueeze(-1) == torch.arange(ctx.cols, device=columns.device)
+    return torch.where(chosen, total.to(ctx.dtype)[..., None, None], 0), None, None, None, None
+
+
+_library = torch.library.Library("g2n2_ext", "FRAGMENT")
+_library.define(
+    "linear_assignment(Tensor cost, Tensor? num_rows, Tensor? num_cols, bool maximize, bool check)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("linear_assignment", _solve, "CompositeExplicitAutograd")
+torch.library.register_fake("g2n2_ext::linear_assignment", _fake, lib=_library)
+torch.library.register_autograd("g2n2_ext::linear_assignment", _backward, setup_context=_save, lib=_library)
+_op = torch.ops.g2n2_ext.linear_assignment.default
