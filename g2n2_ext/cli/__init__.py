@@ -4,7 +4,12 @@ import sys
 
 import typer
 
+from g2n2_ext.cli.bench import bench
+from g2n2_ext.cli.info import info
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(bench)
+app.command()(info)
 
 
 @app.callback()

@@ -1,0 +1,186 @@
+"""A workload's contenders: our layers and the baselines, forward and backward, on the same weights and inputs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from g2n2_ext.backends import backend_name
+from g2n2_ext.bench import baselines
+from g2n2_ext.bench.baselines import Index, Weights
+from g2n2_ext.bench.harness import Case, Contender, skip_reason
+from g2n2_ext.bench.machine import PRECISIONS, peak_flops
+from g2n2_ext.bench.measure import Step, relative_error
+from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
+from g2n2_ext.layout import PairLayout
+
+State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), or (pairs,) for PPGN
+Layer = Callable[..., State]
+
+PLAIN: dict[str, dict[str, Layer]] = {
+    "g2n2": {"dense": baselines.g2n2_dense, "packed": baselines.g2n2_packed, "looped": baselines.g2n2_looped},
+    "ppgn": {"dense": baselines.ppgn_dense},
+}
+BASELINES = tuple(name + suffix for suffix in ("", "-compiled") for name in PLAIN["g2n2"])
+MAX_UNROLLED_GRAPHS = 64  # torch.compile unrolls the loop over graphs
+
+
+class LayerProblem:
+    """Seeded weights, inputs and upstream gradients of a workload, and every way to run them."""
+
+    def __init__(self, workload: Workload, device: torch.device, precision: str) -> None:
+        self.workload, self.device, self.precision, self.dtype = workload, device, precision, PRECISIONS[precision]
+        self.leanest = "looped" if workload.model == "g2n2" else "dense"
+        if reason := skip_reason(self._baseline(self.leanest, torch.float64), device):
+            raise ValueError(f"{workload.name}: checking the answer in float64 {reason}")
+        self.layout, self.index = PairLayout.from_sizes(workload.sizes, device), Index(workload.sizes, device)
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(shape: tuple[int, ...], scale: float = 1.0) -> Tensor:
+            return (torch.randn(shape, generator=generator, device=device) * scale).to(self.dtype)
+
+        shapes = [(self.layout.num_nodes, workload.node_width)] if workload.model == "g2n2" else []
+        shapes.append((self.layout.num_pairs, workload.pair_width))
+        self.inputs, self.upstream = ([normal(shape) for shape in shapes] for _ in range(2))
+        self.weights = [
+            {name: normal(shape, shape[1] ** -0.5 if shape[1:] else 1.0) for name, shape in _shapes(workload).items()}
+            for _ in range(workload.layers)
+        ]
+
+    def contenders(self, names: Sequence[str] = BASELINES) -> list[Contender]:
+        """Ours, and those of the baselines `names` that this model has."""
+        is_block = self.workload.model == "ppgn" and self.workload.dropin
+        ours = [] if is_block else [self._contender("ours", self._our_layer, padded=False)]
+        if self.workload.dropin:
+            ours.append(self._contender("ours, drop-in", self._dropin_layer, padded=is_block))
+        known = PLAIN[self.workload.model]
+        return ours + [self._baseline(name, self.dtype) for name in names if name.removesuffix("-compiled") in known]
+
+    def case(self, names: Sequence[str] = BASELINES) -> Case:
+        """An answer is right within 4× plain PyTorch's error at this precision, both against float64."""
+        exact, plain = (self._baseline(self.leanest, dtype) for dtype in (torch.float64, self.dtype))
+        expected = exact.answer(exact.prepare()())
+        error = relative_error(plain.answer(plain.prepare()()), expected)
+        if error > 1:
+            raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
+        # The order of long sums is free. Rounding may also flip a ReLU, which costs the root of its size.
+        ulp = torch.finfo(torch.float32).eps
+        tolerance = max(4 * error, 100 * ulp if self.workload.model == "g2n2" else (100 * ulp) ** 0.5)
+        name = self.workload.name if self.precision == "float32" else f"{self.workload.name} {self.precision}"
+        description = f"{self.workload}, {self.precision}, {backend_name(self.device, self.dtype)} back end"
+        best = self.workload.flops / peak_flops(self.device, self.precision)
+        return Case(
+            name, description, self.device, self.contenders(names), expected, tolerance, best, self.workload.pairs
+        )
+
+    def _our_layer(self, weights: Weights) -> tuple[Layer, Weights]:
+        from g2n2_ext.nn import G2N2Layer, PPGNLayer
+
+        layer = (G2N2Layer if self.workload.model == "g2n2" else PPGNLayer).from_published(weights)
+        return self._module(layer, lambda *state: layer(*state, self.layout))
+
+    def _dropin_layer(self, weights: Weights) -> tuple[Layer, Weights]:
+        from g2n2_ext import dropin
+
+        c, d, layout = self.workload.pair_width, self.workload.node_width, self.layout
+        if self.workload.model == "ppgn":
+            block = dropin.RegularBlock(SimpleNamespace(architecture=SimpleNamespace(depth_of_mlp=PPGN_DEPTH)), c, c)
+            block.load_state_dict(weights)
+            return self._module(block, functools.partial(block, sizes=self.workload.sizes))
+        layer = dropin.G2N2Layer(c, c, d, d, self.device)
+        layer.load_state_dict(weights)
+        ends, sizes = layout.pair_nodes(), layout.sizes
+        nodes, batch_edge = torch.arange(layout.num_nodes, device=self.device), layout.batch[ends[0]]
+        return self._module(layer, lambda x, pairs: layer(x, ends, nodes, pairs, layout.batch, batch_edge, sizes))
+
+    def _module(self, module: torch.nn.Module, call: Callable[..., Any]) -> tuple[Layer, Weights]:
+        parameters: Weights = dict(module.to(self.device, self.dtype).named_parameters())
+        return (call if self.workload.model == "g2n2" else lambda pairs: (call(pairs),)), parameters
+
+    def _baseline(self, name: str, dtype: torch.dtype) -> Contender:
+        kind, compiled, workload = name.removesuffix("-compiled"), name.endswith("-compiled"), self.workload
+
+        def build(weights: Weights) -> tuple[Layer, Weights]:
+            function = PLAIN[workload.model][kind]
+            if compiled:
+                torch.compiler.reset()  # or the ninth workload would pass the limit on recompiling one function
+                function = torch.compile(function, dynamic=False, fullgraph=True)
+            leaves = {key: weight.to(dtype, copy=True).requires_grad_() for key, weight in weights.items()}
+            return functools.partial(function, leaves, self.index), leaves
+
+        unrolls = compiled and kind == "looped" and len(workload.sizes) > MAX_UNROLLED_GRAPHS
+        skip = f"would unroll a loop over more than {MAX_UNROLLED_GRAPHS} graphs" if unrolls else None
+        memory = _elements(workload, kind) * dtype.itemsize
+        return self._contender(name, build, kind == "dense", dtype, memory, skip)
+
+    def _contender(
+        self,
+        name: str,
+        build: Callable[[Weights], tuple[Layer, Weights]],
+        padded: bool,
+        dtype: torch.dtype | None = None,
+        memory: int = 0,
+        skip: str | None = None,
+    ) -> Contender:
+        """A step returns the outputs, the inputs' gradients and the weights' gradients. Padding is not timed."""
+
+        def arrange(state: State) -> list[Tensor]:
+            return [tensor.to(dtype or self.dtype).detach() for tensor in (self._pad(state) if padded else state)]
+
+        def prepare() -> Step:
+            layers, named = zip(*map(build, self.weights), strict=True)
+            parameters = [leaves[key] for leaves in named for key in self.weights[0]]
+            inputs, upstream = [tensor.requires_grad_() for tensor in arrange(self.inputs)], arrange(self.upstream)
+
+            def step() -> tuple[State, State, State]:
+                state: State = inputs
+                for layer in layers:
+                    state = layer(*state)
+                grads = torch.autograd.grad(state, inputs + parameters, upstream)
+                return [tensor.detach() for tensor in state], grads[: len(inputs)], grads[len(inputs) :]
+
+            return step
+
+        def answer(result: tuple[State, State, State]) -> list[Tensor]:
+            outputs, grads = map(self._unpad, result[:2]) if padded else result[:2]
+            return [*outputs, *grads, *result[2]]
+
+        return Contender(name, prepare, answer, name.startswith("ours"), True, memory, skip)
+
+    def _pad(self, state: State) -> State:
+        pairs = self.index.pad_pairs(state[-1])
+        return [self.index.pad_nodes(state[0]), pairs] if state[1:] else [pairs.permute(0, 3, 1, 2).contiguous()]
+
+    def _unpad(self, state: State) -> State:
+        if state[1:]:
+            return [self.index.unpad_nodes(state[0]), self.index.unpad_pairs(state[1])]
+        return [self.index.unpad_pairs(state[0].permute(0, 2, 3, 1))]
+
+
+def _shapes(workload: Workload) -> dict[str, tuple[int, ...]]:
+    """One layer's parameters, by their published names."""
+    c, d = workload.pair_width, workload.node_width
+    shapes: dict[str, tuple[int, ...]] = {}
+    if workload.model == "ppgn":
+        fan_in = {f"mlp{route}.convs.{depth}": c for route in (1, 2) for depth in range(PPGN_DEPTH)}
+        for name, width in (fan_in | {"skip.conv": 2 * c}).items():
+            shapes |= {f"{name}.weight": (c, width, 1, 1), f"{name}.bias": (c,)}
+        return shapes
+    shapes |= {f"L{k}.weight": (c, c) for k in (1, 2, 3, 4)}
+    for name, joined, width in (("mlp_edge", 3 * c + max(c, d), c), ("mlp_node", d, d)):
+        shapes |= {f"{name}.0.weight": (4 * width, joined), f"{name}.3.weight": (width, 4 * width)}
+        shapes |= {f"{name}.1.weight": (4 * width,), f"{name}.1.bias": (4 * width,)}
+    return shapes | {"L5.weight": (max(c, d), d), "agg.weight": (c, d, d)}
+
+
+def _elements(workload: Workload, kind: str) -> int:
+    """A little more than the numbers that a baseline holds at its peak, inputs included."""
+    c, d, layers = workload.pair_width, workload.node_width, workload.layers
+    rows = workload.padded_pairs if kind == "dense" else workload.pairs
+    nodes = len(workload.sizes) * max(workload.sizes) if kind != "looped" else sum(workload.sizes)
+    saved = rows * (24 * c + max(c, d)) + nodes * (2 * c + 16) * d + 4 * (c * d * d + 24 * c * c)
+    products = workload.padded_pairs * c * (3 * layers + 4) if kind == "packed" else 0
+    return rows * c * (8 * layers + 10) if workload.model == "ppgn" else saved * layers + rows * 12 * c + products

@@ -1,0 +1,109 @@
+"""`g2n2 bench`."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help="Names from --list. The default is the group headline.")
+    ] = None,
+    sizes: Annotated[str | None, typer.Option(help="Your own node counts, like 12,30,8 or 32x20.")] = None,
+    node_width: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 32 with --sizes.")] = None,
+    pair_width: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 32 with --sizes.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 1 with --sizes.")] = None,
+    model: Annotated[str, typer.Option(help="The layer for --sizes: g2n2 or ppgn.")] = "g2n2",
+    dtype: Annotated[str, typer.Option(help="Any of float32,tf32,bfloat16,float16; tf32 needs a GPU.")] = "float32",
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. The default is cuda if there is one.")] = None,
+    baselines: Annotated[
+        str | None, typer.Option(help="Any of dense,packed,looped, each also as NAME-compiled; or none. Default: all.")
+    ] = None,
+    dropin: Annotated[bool, typer.Option("--dropin", help="Time the drop-in layer too.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Small workloads, short timings, no torch.compile.")] = False,
+    seconds: Annotated[float | None, typer.Option(min=0, max=3600, help="How long to time each contender.")] = None,
+    warm: Annotated[
+        int, typer.Option(min=0, help="Time nothing: fill the compile caches from this many processes.")
+    ] = 0,
+    json: Annotated[Path | None, typer.Option(help="Save the results here.", dir_okay=False)] = None,
+    chart: Annotated[Path | None, typer.Option(help="Save a .png, .svg or .pdf chart here.", dir_okay=False)] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those files if they exist.")] = False,
+    list_: Annotated[bool, typer.Option("--list", help="Show the workloads and their groups.")] = False,
+) -> None:
+    """Time our layers beside plain PyTorch, forward and backward, after checking every answer against float64."""
+    import torch
+
+    from g2n2_ext.bench import compare, print_summary, print_table, save_chart, save_json
+    from g2n2_ext.bench.layers import BASELINES, PLAIN, LayerProblem
+    from g2n2_ext.bench.machine import PRECISIONS, use_precision
+    from g2n2_ext.bench.warm import warm_caches
+    from g2n2_ext.bench.workloads import GROUPS, Workload, parse_sizes, select_workloads
+
+    if list_:
+        for group, members in GROUPS.items():
+            print(group, *(f"  {workload.name:16}{workload}" for workload in members), sep="\n")
+        return
+
+    chosen = select_workloads(workloads or ([] if sizes is not None else ["qm9", "mutag"] if quick else ["headline"]))
+    if sizes is not None:
+        counts = parse_sizes(sizes)
+        graphs = f"{len(counts):,} graph(s) of up to {max(counts):,} nodes"
+        chosen += [Workload("custom", graphs, counts, 32, 32, name) for name in _names("--model", model, PLAIN)]
+    elif model != "g2n2":
+        raise ValueError("--model goes with --sizes; the named PPGN workloads are in the group ppgn")
+    changes = {"node_width": node_width, "pair_width": pair_width, "layers": layers, "dropin": dropin}
+    chosen = [dataclasses.replace(w, **{key: value for key, value in changes.items() if value}) for w in chosen]  # type: ignore[arg-type]
+
+    precisions = _names("--dtype", dtype, PRECISIONS)
+    names = [name for name in BASELINES if not (quick and name.endswith("-compiled"))]
+    if baselines is not None:
+        names = [name for name in _names("--baselines", baselines, (*BASELINES, "none")) if name != "none"]
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    if device is not None and device not in devices:
+        raise ValueError(f"--device must be {' or '.join(devices)} on this machine, not {device!r}")
+    where = torch.device(device or devices[-1])
+    if "tf32" in precisions and where.type == "cpu":
+        raise ValueError("--dtype tf32 needs a GPU")
+    _check_outputs(json, chart, overwrite)
+
+    if warm:
+        for line in warm_caches(chosen, precisions, names, where, warm):
+            print(line, flush=True)
+        return
+
+    if seconds is None:
+        seconds = 0.2 if quick or where.type == "cuda" else 1.0
+    comparisons = []
+    for precision in precisions:
+        with use_precision(precision):
+            for workload in chosen:
+                comparisons.append(compare(LayerProblem(workload, where, precision).case(names), seconds))
+                print_table(comparisons[-1])
+                if json:  # after each, so that an interrupted run keeps what it measured
+                    save_json(comparisons, json)
+        print_summary(comparisons[-len(chosen) :])
+    if chart:
+        save_chart(comparisons, chart)
+    if faults := [fault for comparison in comparisons for fault in comparison.faults]:
+        raise ValueError("; ".join(faults))
+
+
+def _names(option: str, text: str, known: Collection[str]) -> list[str]:
+    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    for name in names or [text]:
+        if name not in known:
+            raise ValueError(f"{option} takes {', '.join(known)}, not {name!r}")
+    return names
+
+
+def _check_outputs(json: Path | None, chart: Path | None, overwrite: bool) -> None:
+    """Before measuring, which can take minutes."""
+    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--chart must end in .png, .svg or .pdf, not {chart.name!r}")
+    for path in filter(None, (json, chart)):
+        if path.exists() and not overwrite:
+            raise ValueError(f"{path} exists; pass --overwrite to replace it")
+        path.parent.mkdir(parents=True, exist_ok=True)
