@@ -1,0 +1,212 @@
+import itertools
+import random
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+
+from g2n2_ext.ged import EditCosts, apply_edits, edit_distance, edit_path
+from g2n2_ext.ged.benchmark_data import load_benchmark
+from g2n2_ext.ged.generate import molecule_like, plant_edits
+
+NAMES = [0, "a", (1, 2), frozenset("xy"), -1.5]
+
+
+@st.composite
+def small_graphs(draw):
+    """Empty ones, isolated nodes, self-loops and odd names included."""
+    graph = nx.Graph()
+    for node in draw(st.lists(st.sampled_from(NAMES), unique=True, max_size=4)):
+        graph.add_node(node, atom=draw(st.integers(0, 2)))
+    for u, v in itertools.combinations_with_replacement(list(graph), 2):
+        if draw(st.booleans()):
+            graph.add_edge(u, v, bond=draw(st.integers(0, 2)))
+    return graph
+
+
+numbers = st.sampled_from([0, 0.3, 1, 2, 7, 1e6])
+substitutions = numbers | st.just(lambda old, new: 1.5 * old + 0.25 * new)
+any_costs = st.builds(EditCosts, numbers, numbers, substitutions, numbers, numbers, substitutions)
+
+
+def brute_force(g, h, *settings):
+    images = set(itertools.permutations([*h, *[None] * len(g)], len(g)))
+    return min(path_cost(g, h, dict(zip(g, image, strict=True)), *settings) for image in images)
+
+
+def path_cost(g, h, mapping, *settings):
+    return sum(edit.cost for edit in edit_path(g, h, mapping, *settings))
+
+
+def assert_path_leads_to(g, h, mapping, node_label, edge_label=None, costs=None):
+    edited = apply_edits(g, edit_path(g, h, mapping, node_label, edge_label, costs), mapping, node_label, edge_label)
+    assert dict(edited.nodes(data=node_label)) == dict(h.nodes(data=node_label))
+    edges = [{frozenset((u, v)): label for u, v, label in graph.edges(data=edge_label)} for graph in (edited, h)]
+    assert edges[0] == edges[1]
+
+
+def molecules(count, sizes, seed):
+    rng = random.Random(seed)
+    return [molecule_like(rng.choice(sizes), rng) for _ in range(count)]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(small_graphs(), small_graphs(), any_costs)
+def test_bounds_enclose_the_distance_and_the_path_is_real(g, h, costs):
+    result = edit_distance([g], [h], "atom", "bond", costs)
+    exact = brute_force(g, h, "atom", "bond", costs)
+    assert result.lower.item() <= exact * (1 + 1e-12)
+    assert result.upper.item() == pytest.approx(exact, rel=1e-12)
+    assert path_cost(g, h, result.mappings[0], "atom", "bond", costs) == pytest.approx(exact, rel=1e-12)
+    assert_path_leads_to(g, h, result.mappings[0], "atom", "bond", costs)
+
+
+@pytest.mark.parametrize("costs", [EditCosts(), EditCosts(2, 0.5, 1.5, 0.75, 3, 1)])
+def test_agrees_with_networkx(costs, device):
+    """networkx can miss the optimum once a substitution costs as much as deleting and inserting."""
+    rng, gs, hs = random.Random(0), molecules(6, [3, 4, 5], 1), molecules(6, [3, 4, 5], 2)
+    for graph in gs + hs:
+        nx.set_edge_attributes(graph, {edge: rng.choice("-=#") for edge in graph.edges}, "bond")
+    prices = {
+        "node_subst_cost": lambda a, b: costs.node_substitute * (a != b),
+        "node_del_cost": lambda _: costs.node_delete,
+        "node_ins_cost": lambda _: costs.node_insert,
+        "edge_subst_cost": lambda a, b: costs.edge_substitute * (a != b),
+        "edge_del_cost": lambda _: costs.edge_delete,
+        "edge_ins_cost": lambda _: costs.edge_insert,
+    }
+    exact = [nx.graph_edit_distance(g, h, **prices) for g, h in zip(gs, hs, strict=True)]
+    assert edit_distance(gs, hs, "label", "bond", costs, device=device).upper.tolist() == exact
+
+
+def test_lower_bound_is_at_least_branch(device):
+    gs, hs = molecules(40, range(1, 15), 3), molecules(40, range(1, 15), 4)
+    for g, h, lower in zip(gs, hs, edit_distance(gs, hs, "label", starts=0, device=device).lower, strict=True):
+        ours, theirs = ([(graph.nodes[n]["label"], graph.degree[n]) for n in graph] for graph in (g, h))
+        ours, theirs = ours + [(None, 0)] * len(h), theirs + [(None, 0)] * len(g)
+        cost = np.array([[(a != b) + abs(d - e) / 2 for b, e in theirs] for a, d in ours])
+        assert lower == np.ceil(cost[linear_sum_assignment(cost)].sum())
+
+
+@pytest.mark.parametrize("name", ["AIDS700nef", "LINUX"])
+def test_published_distances(name, data_folder, device):
+    data, rng = load_benchmark(data_folder / "ged" / f"{name}.npz"), random.Random(0)
+    first, second = rng.choices(data.test, k=2000), rng.choices(data.train, k=2000)
+    result = edit_distance(data.pick(first), data.pick(second), data.node_label, device=device)
+    exact = data.distances[first, second]
+    assert (result.lower <= exact).all() and (exact <= result.upper).all()
+    assert (result.upper == exact).double().mean() >= 0.995
+
+
+@pytest.mark.parametrize("size, edits, count, label", [(50, 4, 8, "label"), (50, 4, 4, None), (200, 12, 1, "label")])
+def test_planted_edits_are_found(size, edits, count, label, device):
+    rng, gs = random.Random(0), molecules(count, [size], 5)
+    hs, truths = zip(*(plant_edits(g, edits, rng) for g in gs), strict=True)
+    result = edit_distance(gs, hs, label, device=device)
+    planted = [path_cost(*pair, label) for pair in zip(gs, hs, truths, strict=True)]
+    assert result.upper.sum() <= 1.25 * sum(planted)
+    assert (result.lower <= torch.tensor(planted)).all()
+    assert result.upper.tolist() == [path_cost(*pair, label) for pair in zip(gs, hs, result.mappings, strict=True)]
+
+
+def test_shuffled_symmetric_graphs_are_at_zero():
+    gs = [nx.cycle_graph(50), nx.path_graph(60), nx.grid_2d_graph(6, 6), nx.balanced_tree(2, 4), nx.petersen_graph()]
+    assert not edit_distance(gs, [plant_edits(g, 0, random.Random(0))[0] for g in gs]).upper.any()
+
+
+def test_two_versions_of_a_graph_are_matched_by_name():
+    g = nx.random_regular_graph(3, 100, seed=0)
+    h = nx.Graph(sorted(g.edges, reverse=True)[1:])
+    assert edit_distance([g, g], [g, h], starts=0).upper.tolist() == [0, 1]
+
+
+def test_a_result_repeats_whatever_its_batch_mates():
+    gs, hs = molecules(12, [9, 10, 16], 6), molecules(12, [8, 10], 7)
+    state = torch.get_rng_state()
+    together = edit_distance(gs, hs, "label", starts=8)
+    assert together.mappings == [
+        edit_distance([g], [h], "label", starts=8).mappings[0] for g, h in zip(gs, hs, strict=True)
+    ]
+    assert together.mappings != edit_distance(gs, hs, "label", starts=8, seed=1).mappings
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.cuda
+def test_gpu_agrees_with_cpu():
+    gs, hs = molecules(300, range(11), 8), molecules(300, range(11), 9)
+    cpu, gpu = (edit_distance(gs, hs, "label", device=device) for device in ("cpu", "cuda"))
+    assert torch.equal(cpu.lower, gpu.lower) and torch.equal(cpu.upper, gpu.upper)
+
+
+def test_no_pairs_and_empty_graphs(device):
+    assert edit_distance([], [], device=device).mappings == []
+    empty, path = nx.Graph(), nx.path_graph(2)
+    result = edit_distance([empty, empty, path], [empty, path, empty], device=device)
+    assert result.lower.tolist() == result.upper.tolist() == [0, 3, 3]
+    assert result.mappings == [{}, {}, {0: None, 1: None}]
+
+
+def test_graphml_defaults_are_labels():
+    g = nx.parse_graphml(
+        """<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
+        <key id="k" for="node" attr.name="atom" attr.type="string"><default>C</default></key>
+        <graph edgedefault="undirected"><node id="a"/><node id="b"><data key="k">N</data></node></graph></graphml>"""
+    )
+    h = nx.Graph()
+    h.add_nodes_from([(0, {"atom": "N"}), (1, {"atom": "C"})])
+    assert edit_distance([g], [h], "atom").mappings == [{"a": 1, "b": 0}]
+
+
+def labelled(label):
+    graph = nx.Graph()
+    graph.add_node("v", atom=label)
+    return graph
+
+
+def many_edge_labels():
+    return nx.Graph((node, node + 1, {"bond": node}) for node in range(400))
+
+
+@pytest.mark.parametrize(
+    "gs, hs, options, message",
+    [
+        ([nx.Graph()], [], {}, "same length, not 1 and 0"),
+        ([nx.DiGraph()], [nx.Graph()], {}, r"gs\[0\] is a directed graph"),
+        ([nx.Graph()], [nx.MultiGraph()], {}, r"hs\[0\] is a multigraph"),
+        (nx.Graph(), nx.Graph(), {}, "list of graphs"),
+        ([1], [2], {}, "networkx graph, not int"),
+        ([labelled(1)], [nx.path_graph(1)], {"node_label": "atom"}, r"hs\[0\]: node 0 has no label 'atom'"),
+        ([nx.path_graph(2)], [nx.Graph()], {"edge_label": "bond"}, r"edge \(0, 1\) has no label 'bond'"),
+        ([labelled([1])], [labelled(1)], {"node_label": "atom"}, "hashable"),
+        ([labelled(([1],))], [labelled(1)], {"node_label": "atom"}, "hashable"),
+        ([labelled(float("nan"))], [labelled(1)], {"node_label": "atom"}, "not NaN"),
+        ([nx.empty_graph(2049)], [nx.Graph()], {}, "limit is 2,048"),
+        ([many_edge_labels()], [nx.Graph()], {"edge_label": "bond"}, "400 different edge labels"),
+        ([], [], {"starts": -1}, "starts"),
+        (
+            [labelled(1)],
+            [labelled(2)],
+            {"node_label": "atom", "costs": EditCosts(node_substitute=lambda old, new: old - new)},
+            r"node_substitute\(1, 2\) must be finite and at least 0",
+        ),
+    ],
+)
+def test_bad_input_is_named(gs, hs, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        edit_distance(gs, hs, **options)
+
+
+@pytest.mark.parametrize("cost", [-1, float("inf"), float("nan"), "1", min])
+def test_bad_costs_are_named(cost):
+    with pytest.raises((ValueError, TypeError), match="edge_insert"):
+        EditCosts(edge_insert=cost)
+
+
+@pytest.mark.parametrize("mapping", [{0: 0}, {0: 0, 1: 0}, {0: 0, 1: 5}])
+def test_a_bad_mapping_is_refused(mapping):
+    with pytest.raises(ValueError, match="mapping must send"):
+        edit_path(nx.path_graph(2), nx.path_graph(2), mapping)
