@@ -1,0 +1,160 @@
+// The matrix product: a block of the output in registers, a panel of b in L1, and rows of a from L2.
+#include "matrix.h"
+
+namespace g2n2::G2N2_ISA {
+namespace {
+
+constexpr int PANEL_VECTORS = LANES == 16 ? 4 : 2;  // AVX-512 has 32 registers, the others 16
+constexpr int PANEL_WIDTH = PANEL_VECTORS * LANES;
+constexpr int PANEL_DEPTH = LANES == 16 ? 128 : 256;  // at most 32 KiB of b
+constexpr int SLAB_ROWS = 512;                        // of a, which then stay in L2
+constexpr int MOST_BLOCK_ROWS = 8;
+constexpr int block_rows(int vectors) { return vectors == PANEL_VECTORS ? 6 : MOST_BLOCK_ROWS; }
+
+// The product of some rows of a with one panel of b. The pointers move down as blocks are done.
+struct Panel {
+  Factor a;
+  ConstMatrix b, addend;
+  Matrix out;
+  Index depth, width;
+  bool relu, fetch_a, fetch_out;
+  const char* upcoming;
+  Index upcoming_step;
+};
+
+template <int ROWS, int VECTORS, bool RAGGED>
+void multiply_blocks(Panel& panel, Index blocks) {
+  const Lanes tail(panel.width - (VECTORS - 1) * LANES);
+  const auto read = [tail](const float* row, int v) {
+    return RAGGED && v == VECTORS - 1 ? tail.load(row + v * LANES) : load(row + v * LANES);
+  };
+  for (; blocks > 0; --blocks) {
+    if (panel.fetch_a) prefetch(ROWS, panel.depth, {panel.a.from(2 * ROWS).data, panel.a.row_stride});
+    if (panel.fetch_out) prefetch(ROWS, VECTORS * LANES + 1, panel.out);
+
+    Vec sum[ROWS][VECTORS];
+    G2N2_UNROLL for (int r = 0; r < ROWS; ++r) G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] = Vec{};
+    const float *a = panel.a.data, *b = panel.b.data;
+    const char* upcoming = panel.upcoming;
+    const Index a_row = panel.a.row_stride, a_step = panel.a.column_stride, b_step = panel.b.stride;
+    for (Index k = panel.depth; k > 0; --k, a += a_step, b += b_step) {
+      Vec right[VECTORS];
+      G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) right[v] = read(b, v);
+      if (2 * VECTORS > PANEL_VECTORS) prefetch(upcoming += panel.upcoming_step);  // narrow blocks have no load to spare
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) {
+        const Vec left = splat(a[r * a_row]);
+        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += left * right[v];
+      }
+    }
+    panel.upcoming = upcoming;
+    panel.a.data += ROWS * a_row;
+
+    if (const float* addend = panel.addend.data) {
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r, addend += panel.addend.stride) {
+        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += read(addend, v);
+      }
+      panel.addend.data = addend;
+    }
+    if (panel.relu) {
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) {
+        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] = at_least(sum[r][v], Vec{});
+      }
+    }
+    float* out = panel.out.data;
+    const Index out_step = panel.out.stride;
+    G2N2_UNROLL for (int r = 0; r < ROWS; ++r, out += out_step) {
+      G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) {
+        RAGGED && v == VECTORS - 1 ? tail.store(out + v * LANES, sum[r][v]) : store(out + v * LANES, sum[r][v]);
+      }
+    }
+    panel.out.data = out;
+  }
+}
+
+struct BlockTable {
+  void (*at[2][PANEL_VECTORS][MOST_BLOCK_ROWS])(Panel&, Index) = {};
+
+  template <int... I>
+  constexpr BlockTable(std::integer_sequence<int, I...>) {
+    (add<I / MOST_BLOCK_ROWS + 1, I % MOST_BLOCK_ROWS + 1>(), ...);
+  }
+
+  template <int VECTORS, int ROWS>
+  constexpr void add() {
+    if constexpr (ROWS <= block_rows(VECTORS)) {
+      at[0][VECTORS - 1][ROWS - 1] = multiply_blocks<ROWS, VECTORS, false>;
+      at[1][VECTORS - 1][ROWS - 1] = multiply_blocks<ROWS, VECTORS, true>;
+    }
+  }
+};
+
+constexpr BlockTable BLOCKS(std::make_integer_sequence<int, PANEL_VECTORS * MOST_BLOCK_ROWS>{});
+
+// Blocks are of nearly equal height: one of a row or two would leave the FMA units waiting.
+G2N2_INLINE void multiply_panel(Panel& panel, unsigned rows) {
+  const unsigned vectors = ceil_div(panel.width, LANES);
+  const auto& multiply = BLOCKS.at[panel.width % LANES != 0][vectors - 1];
+  const unsigned blocks = vectors == PANEL_VECTORS ? ceil_div(rows, block_rows(PANEL_VECTORS)) : ceil_div(rows, block_rows(1));
+  if (blocks == 1) return multiply[rows - 1](panel, 1);
+  const unsigned height = rows / blocks, taller = rows % blocks;
+  if (taller) multiply[height](panel, taller);
+  multiply[height - 1](panel, blocks - taller);
+}
+
+// Whether a panel of b would split cache lines or crowd into few cache sets, and is used often enough to pay for a copy.
+bool worth_packing(Index m, Index k, ConstMatrix b) {
+  if (m < 48 || k < 16) return false;
+  const bool aligned = reinterpret_cast<std::uintptr_t>(b.data) % sizeof(Vec) == 0 && b.stride % LANES == 0;
+  return !aligned || !(b.stride <= PANEL_WIDTH || (b.stride == spread_stride(b.stride) && b.stride <= 512));
+}
+
+// The next piece of `left` things, such that the last piece is not a sliver.
+constexpr Index next_piece(Index left, Index limit, Index unit) {
+  return left <= limit ? left : left >= 2 * limit ? limit : round_up(ceil_div(left, 2), unit);
+}
+
+__attribute__((noinline)) void gemm_by_panels(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
+                                              const GemmOptions& options) {
+  alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
+  constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches
+  const bool pack = worth_packing(m, k, b), far_a = a.column_stride == 1 && m * a.row_stride > FAR;
+  Panel panel{a, b, {}, out, 0, 0, false, false, m * out.stride > FAR, reinterpret_cast<const char*>(b.data), 0};
+  if (options.upcoming.count > 0) {
+    const Index steps = most(1, ceil_div(m, block_rows(PANEL_VECTORS)) * ceil_div(n, PANEL_WIDTH) * k);
+    panel.upcoming = reinterpret_cast<const char*>(options.upcoming.data);
+    panel.upcoming_step = least(ceil_div(options.upcoming.count * sizeof(float), steps), LINE * sizeof(float));
+  }
+  for (Index row = 0, rows; row < m; row += rows) {
+    rows = next_piece(m - row, SLAB_ROWS, 1);
+    Index done = 0;
+    do {
+      panel.depth = next_piece(k - done, PANEL_DEPTH, 1);
+      panel.relu = options.relu && done + panel.depth == k;
+      for (Index column = 0; column < n; column += panel.width) {
+        panel.width = next_piece(n - column, PANEL_WIDTH, LANES);
+        panel.a.data = a.from(row).data + done * a.column_stride;
+        panel.fetch_a = far_a && column == 0;
+        panel.b = b.from(done, column);
+        if (pack) {
+          copy_padded(panel.depth, panel.width, panel.b, {packed, PANEL_WIDTH});
+          panel.b = {packed, PANEL_WIDTH};
+        }
+        panel.out = out.from(row, column);
+        panel.addend = done ? panel.out : options.addend.data ? options.addend.from(row, column) : ConstMatrix{};
+        multiply_panel(panel, rows);
+      }
+    } while ((done += panel.depth) < k);
+  }
+}
+
+}  // namespace
+
+void gemm(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out, const GemmOptions& options) {
+  if (m <= 0 || n <= 0) return;
+  if (m >= 48 || n > PANEL_WIDTH || k > PANEL_DEPTH || options.upcoming.count > 0)
+    return gemm_by_panels(m, n, k, a, b, out, options);
+  Panel panel{a, b, options.addend, out, k, n, options.relu, false, false, reinterpret_cast<const char*>(b.data), 0};
+  multiply_panel(panel, m);
+}
+
+}  // namespace g2n2::G2N2_ISA

@@ -1,0 +1,117 @@
+// One vector of floats, as wide as the instruction set allows, and the few operations that plain C++ lacks.
+#pragma once
+
+#include <utility>
+
+#include "pairs.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define G2N2_INLINE inline __attribute__((always_inline))
+#define G2N2_UNROLL _Pragma("GCC unroll 16")
+
+namespace g2n2::G2N2_ISA {
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+constexpr int LINE = 16;  // floats in a cache line
+
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * LANES)));
+
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index most(Index a, Index b) { return a < b ? b : a; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A row stride of an odd number of cache lines, which spreads a column over all cache sets.
+constexpr Index spread_stride(Index width) { return (ceil_div(width, LINE) | 1) * LINE; }
+
+G2N2_INLINE Vec splat(float value) { return value - Vec{}; }
+G2N2_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+G2N2_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+G2N2_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// The first `count` lanes (at least 1; more than LANES means all). Other lanes load as zero, and touch no memory.
+struct Lanes {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitizer does not see masked accesses
+  __mmask16 mask;
+  explicit Lanes(Index count) : mask((1u << least(count, LANES)) - 1) {}
+  G2N2_INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps(mask, from); }
+  G2N2_INLINE void store(float* to, Vec value) const { _mm512_mask_storeu_ps(to, mask, value); }
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  __m256i mask;
+  bool all;  // masked stores are slow on AMD
+  explicit Lanes(Index count)
+      : mask(_mm256_cmpgt_epi32(_mm256_set1_epi32(least(count, LANES)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))),
+        all(count >= LANES) {}
+  G2N2_INLINE Vec load(const float* from) const { return _mm256_maskload_ps(from, mask); }
+  G2N2_INLINE void store(float* to, Vec value) const {
+    all ? G2N2_ISA::store(to, value) : _mm256_maskstore_ps(to, mask, value);
+  }
+#else
+  Index count;
+  explicit Lanes(Index count) : count(count) {}
+  Vec load(const float* from) const {
+    if (count >= LANES) return G2N2_ISA::load(from);
+    Vec value{};
+    for (int lane = 0; lane < LANES - 1; ++lane) value[lane] = lane < count ? from[lane] : 0;
+    return value;
+  }
+  void store(float* to, Vec value) const {
+    if (count >= LANES) return G2N2_ISA::store(to, value);
+    for (int lane = 0; lane < LANES - 1; ++lane)
+      if (lane < count) to[lane] = value[lane];
+  }
+#endif
+};
+
+// Both pass a NaN in `value` on.
+#if defined(__AVX512F__)
+G2N2_INLINE Vec at_least(Vec value, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, value); }
+G2N2_INLINE Vec at_most(Vec value, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, value); }
+#else
+G2N2_INLINE Vec at_least(Vec value, Vec bound) { return bound > value ? bound : value; }
+G2N2_INLINE Vec at_most(Vec value, Vec bound) { return bound < value ? bound : value; }
+#endif
+
+// Lane i of the result is lane Pattern::at(i) of a and b joined.
+template <class Pattern, int... LANE>
+G2N2_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::at(LANE)...);
+#else
+  return __builtin_shuffle(a, b, Bits{Pattern::at(LANE)...});
+#endif
+}
+
+// Within each run of SPAN lanes, takes pieces of PIECE lanes from a and b in turn, out of the run's lower or upper half.
+template <int PIECE, int SPAN, bool UPPER>
+struct Zip {
+  static constexpr unsigned at(int lane) {
+    const int piece = lane % SPAN / PIECE;
+    return piece % 2 * LANES + lane / SPAN * SPAN + UPPER * SPAN / 2 + piece / 2 * PIECE + lane % PIECE;
+  }
+};
+
+template <int PIECE, int SPAN = 2 * PIECE>
+G2N2_INLINE void zip(Vec& a, Vec& b) {
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+  const Vec lower = shuffle<Zip<PIECE, SPAN, false>>(a, b, lanes);
+  b = shuffle<Zip<PIECE, SPAN, true>>(a, b, lanes);
+  a = lower;
+}
+
+inline void fill_zero(float* to, Index count) {
+  if (count > 0) __builtin_memset(to, 0, count * sizeof(float));
+}
+
+}  // namespace g2n2::G2N2_ISA

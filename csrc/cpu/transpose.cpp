@@ -1,0 +1,95 @@
+// The matrix routines that move numbers between lanes.
+#include "matrix.h"
+
+namespace g2n2::G2N2_ISA {
+namespace {
+
+template <int PIECE>
+G2N2_INLINE void zip_rows(Vec (&rows)[LANES]) {
+  if constexpr (PIECE < LANES) {
+    G2N2_UNROLL for (int r = 0; r < LANES; ++r) if (!(r & PIECE)) zip<PIECE>(rows[r], rows[r + PIECE]);
+    zip_rows<2 * PIECE>(rows);
+  }
+}
+
+G2N2_INLINE void transpose_square(Vec (&rows)[LANES]) {
+  G2N2_UNROLL for (int r = 0; r < LANES; r += 4) {
+    zip<1, 4>(rows[r], rows[r + 2]), zip<1, 4>(rows[r + 1], rows[r + 3]);
+    zip<1, 4>(rows[r], rows[r + 1]), zip<1, 4>(rows[r + 2], rows[r + 3]);
+  }
+  zip_rows<4>(rows);
+}
+
+// Up to ROWS × COLUMNS numbers. The bounds let the compiler drop the shuffles that a thin block does not need.
+template <int ROWS, int COLUMNS>
+G2N2_INLINE void transpose_block(Index rows, Index columns, ConstMatrix in, Matrix out, bool padded) {
+  const Lanes read(columns), written(padded ? LANES : rows);
+  Vec block[LANES];
+  G2N2_UNROLL for (int r = 0; r < LANES; ++r) block[r] = r < ROWS && r < rows ? read.load(in[r]) : Vec{};
+  transpose_square(block);
+  G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) if (c < columns) written.store(out[c], block[c]);
+}
+
+void transpose_blocks(Index rows, Index columns, ConstMatrix in, Matrix out, bool padded) {
+  constexpr int THIN = 4;
+  for (Index row = 0; row < rows; row += LANES) {
+    for (Index column = 0; column < columns; column += LANES) {
+      const Index height = rows - row, width = columns - column;
+      const ConstMatrix from = in.from(row, column);
+      const Matrix to = out.from(column, row);
+      if (height >= LANES && width >= LANES)
+        transpose_block<LANES, LANES>(LANES, LANES, from, to, true);
+      else if (width <= THIN)
+        transpose_block<LANES, THIN>(height, width, from, to, padded);
+      else if (height <= THIN)
+        transpose_block<THIN, LANES>(height, width, from, to, padded);
+      else
+        transpose_block<LANES, LANES>(height, width, from, to, padded);
+    }
+  }
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int COUNT = LANES>
+G2N2_INLINE Vec sum_each(Vec (&vectors)[LANES]) {
+  if constexpr (COUNT == 1) {
+    return vectors[0];
+  } else {
+    G2N2_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+      zip<COUNT / 2>(vectors[i], vectors[i + COUNT / 2]);
+      vectors[i] += vectors[i + COUNT / 2];
+    }
+    return sum_each<COUNT / 2>(vectors);
+  }
+}
+
+}  // namespace
+
+void transpose(Index rows, Index columns, ConstMatrix in, Matrix out) {
+  transpose_blocks(rows, columns, in, out, false);
+}
+
+void transpose_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
+  transpose_blocks(rows, columns, in, out, true);
+}
+
+void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix out) {
+  constexpr int COLUMNS = 4, ROWS = LANES / COLUMNS;
+  for (Index row = 0; row < m; row += ROWS) {
+    for (Index column = 0; column < n; column += COLUMNS) {
+      const float *left[ROWS], *right[COLUMNS];  // past the edge, the last row repeats
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) left[r] = a[least(row + r, m - 1)];
+      G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) right[c] = b[least(column + c, n - 1)];
+      Vec sum[LANES];
+      G2N2_UNROLL for (int i = 0; i < LANES; ++i) sum[i] = Vec{};
+      for (Index at = 0; at < k; at += LANES) {
+        G2N2_UNROLL for (int i = 0; i < LANES; ++i) sum[i] += load(left[i / COLUMNS] + at) * load(right[i % COLUMNS] + at);
+      }
+      float dots[LANES];
+      store(dots, sum_each(sum));
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) if (row + r < m) add_to(out[row + r] + column, dots + r * COLUMNS, COLUMNS);
+    }
+  }
+}
+
+}  // namespace g2n2::G2N2_ISA

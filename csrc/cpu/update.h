@@ -1,0 +1,74 @@
+// What the two passes of the fused update share.
+//
+// A tile is a few dozen rows, transposed so that vectors run along the rows. So every width fills the vectors,
+// LayerNorm sums no lanes, and the n×n matrices of one channel are contiguous. Lanes past a tile's last row hold zeros.
+//
+// Saved.hidden has the normalised values, as one [H, rows] block for each vector of rows. Saved.statistics starts with
+// 1 / deviation for each row. Saved.product has one [C, rows] block for each group.
+#pragma once
+
+#include "product.h"
+
+namespace g2n2::G2N2_ISA {
+
+struct Tile {
+  Index first;   // its first row in the batch
+  Index offset;  // and in its group
+  Index count;
+  Index padded;  // the count, rounded up to whole vectors
+};
+
+class UpdatePlan {
+ public:
+  UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const float* rows,
+             const UpdateWeights& weights);
+
+  const Batch batch;
+  const UpdateShape shape;
+  const Index C, H, O, D;
+  const Index direct;  // the width of [rows, Hadamard term]
+  const Index joined;  // and of [rows, Hadamard term, product]
+  const Index tile_rows, real_rows, allocated_rows;
+  const ConstMatrix rows;
+  Groups groups;
+  const Index threads;
+
+  // The hidden map less the mean of its rows, so that the hidden values have mean zero.
+  Matrix hidden;       // [H, joined]
+  Matrix hidden_lift;  // [H, F], the columns of the lifted term
+  Matrix lift;         // [H, D], those columns times L5
+  Matrix hadamard;     // [2C, C], L1 above L2
+  Matrix product;      // [2C, C], L3 above L4
+
+  Matrix take_tile(Scratch& scratch, Index channels) const { return take_matrix(scratch, channels, tile_rows); }
+
+  template <class Visit>
+  void for_each_tile(const Group& group, Team crew, Visit visit) const {
+    for_each_piece(crew.share(group.rows.size(), LINE), tile_rows, LANES, [&](Range piece) {
+      visit(Tile{group.rows.begin + piece.begin, piece.begin, piece.size(), round_up(piece.size(), LANES)});
+    });
+  }
+
+  // The rows of a [R, width] tensor that come after this tile.
+  Upcoming after(const Tile& tile, const float* tensor, Index width) const {
+    const Index next = tile.first + tile.count;
+    return {tensor + next * width, least(tile_rows, real_rows - next) * width};
+  }
+
+  Matrix saved_product(const Saved& saved, const Group& group) const {
+    return {saved.product + group.rows.begin * C, group.rows.size()};
+  }
+
+  void load_rows(const Tile& tile, Matrix to) const { transpose_padded(tile.count, C, rows.from(tile.first), to); }
+
+  // Fills `to` [joined, tile], and `projected` [2C, tile] with the factors of the Hadamard term.
+  void join(const Tile& tile, ConstMatrix product_planes, Matrix projected, Matrix to) const;
+
+  // The nodes whose pair (i, i) is in the tile.
+  Range diagonal_nodes(const Group& group, const Tile& tile) const;
+};
+
+// Subtracts from each column its mean.
+void center_columns(Index rows, Index columns, Matrix matrix);
+
+}  // namespace g2n2::G2N2_ISA

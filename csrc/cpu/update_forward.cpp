@@ -1,0 +1,109 @@
+#include "gelu.h"
+#include "update.h"
+
+namespace g2n2::G2N2_ISA {
+namespace {
+
+struct Buffers {
+  Matrix joined, projected, hidden, output;  // [·, tile]
+  Matrix lifted;                             // [nodes of a tile, H]
+};
+
+struct Forward : UpdatePlan {
+  const float* x;
+  UpdateWeights weights;
+  Saved saved;
+  float* out;
+  float eps;
+  Matrix lift_transposed;
+
+  void add_lifted(const Group& group, const Tile& tile, const Buffers& buffers) const {
+    const Range nodes = diagonal_nodes(group, tile);
+    gemm(nodes.size(), H, D, ConstMatrix{x + nodes.begin * D, D}, lift_transposed, buffers.lifted);
+    for (Index i = 0; i < nodes.size(); ++i) {
+      const Matrix column = buffers.hidden.from(0, batch.diagonal[nodes.begin + i] - tile.first);
+      const float* lifted = buffers.lifted[i];
+      for (Index h = 0, width = H; h < width; ++h) *column[h] += lifted[h];
+    }
+  }
+
+  // LayerNorm and GELU in place, on the `count` rows of one vector.
+  void activate(Matrix values, Index first, Index count) const {
+    const Index width = H;
+    Vec squares[4] = {};
+    Index h = 0;
+    for (; h + 4 <= width; h += 4) G2N2_UNROLL for (int i = 0; i < 4; ++i) squares[i] += load(values[h + i]) * load(values[h + i]);
+    for (; h < width; ++h) squares[0] += load(values[h]) * load(values[h]);
+    const Vec variance = ((squares[0] + squares[1]) + (squares[2] + squares[3])) / float(width) + eps;
+    Vec scale;
+    for (int lane = 0; lane < LANES; ++lane) scale[lane] = 1 / __builtin_sqrtf(variance[lane]);
+
+    const Lanes lanes(count);
+    float* kept = saved.keep ? saved.hidden + first * width : nullptr;
+    if (kept) lanes.store(saved.statistics + first, scale);
+    const float *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
+    for (h = 0; h < width; ++h) {
+      const Vec normal = load(values[h]) * scale;
+      if (kept) lanes.store(kept + h * count, normal);
+      store(values[h], gelu(normal * norm_scale[h] + norm_shift[h]).value);
+    }
+  }
+
+  void run_tile(const Group& group, const Tile& tile, ConstMatrix product_planes, const Buffers& buffers) const {
+    join(tile, product_planes, buffers.projected, buffers.joined);
+    const Upcoming kept = saved.keep ? Upcoming{saved.hidden + tile.first * H, tile.count * H} : Upcoming{};
+    gemm(H, tile.padded, joined, hidden, buffers.joined, buffers.hidden, {{}, kept});
+    if (shape.has_lift) add_lifted(group, tile, buffers);
+    for (Index r = 0; r < tile.count; r += LANES)
+      activate(buffers.hidden.from(0, r), tile.first + r, least(LANES, tile.count - r));
+    float* result = out + tile.first * O;
+    gemm(O, tile.padded, H, ConstMatrix{weights.output, H}, buffers.hidden, buffers.output, {{}, {result, tile.count * O}});
+    transpose(O, tile.count, buffers.output, {result, O});
+  }
+
+  void run_group(const Group& group, Team crew, Matrix planes, const Buffers& buffers) const {
+    Matrix product_planes;
+    if (shape.has_product) {
+      for_each_tile(group, crew, [&](const Tile& tile) {
+        load_rows(tile, buffers.joined);
+        gemm(2 * C, tile.padded, C, product, buffers.joined, planes.from(0, tile.offset), {{}, after(tile, rows.data, C)});
+      });
+      crew.wait();
+      product_planes = saved.keep ? saved_product(saved, group) : planes.from(2 * C);
+      multiply_planes(batch, group, crew, C, planes, planes.from(C), product_planes);
+      crew.wait();
+    }
+    for_each_tile(group, crew, [&](const Tile& tile) { run_tile(group, tile, product_planes, buffers); });
+  }
+};
+
+}  // namespace
+
+void update(Batch batch, UpdateShape shape, const float* rows, const float* x, UpdateWeights weights, Saved saved,
+            float* out, float eps) {
+  Scratch scratch;
+  Forward pass{{scratch, batch, shape, rows, weights}, x, weights, saved, out, eps, {}};
+  const Index C = pass.C, H = pass.H, O = pass.O, real = pass.real_rows, allocated = pass.allocated_rows;
+  if (shape.has_lift) pass.lift_transposed = take_transposed(scratch, H, pass.D, pass.lift);
+  const Buffers* buffers = per_thread(scratch, pass.threads, [&] {
+    const Matrix joined = pass.take_tile(scratch, most(pass.joined, O)), hidden = pass.take_tile(scratch, most(H, 2 * C));
+    return Buffers{joined, hidden, hidden, joined, take_matrix(scratch, shape.has_lift * pass.tile_rows, H)};
+  });
+  const Planes planes(scratch, pass.groups, pass.threads, shape.has_product * (saved.keep ? 2 : 3) * C);
+  expect_output(out, allocated * O);
+  if (saved.keep) expect_output(saved.hidden, allocated * H), expect_output(saved.statistics, 2 * allocated);
+  if (saved.keep && shape.has_product) expect_output(saved.product, allocated * C);
+
+  in_parallel(pass.threads, [&](Team team) {
+    pass.groups.for_each(team, [&](const Group& group, Team crew) {
+      pass.run_group(group, crew, planes.of(group, team), buffers[team.rank]);
+    });
+    team.zero_spare(out, real, allocated, O);
+    if (!saved.keep) return;
+    team.zero_spare(saved.hidden, real, allocated, H);
+    team.zero_spare(saved.statistics, real, 2 * allocated, 1);
+    if (shape.has_product) team.zero_spare(saved.product, real, round_up(allocated, 16), C);
+  });
+}
+
+}  // namespace g2n2::G2N2_ISA
