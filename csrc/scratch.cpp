@@ -18,7 +18,7 @@ constexpr std::size_t MOST_KEPT = 64 << 20;
 
 char* allocate(std::size_t bytes) {
   void* block;
-  if (posix_memalign(&block, bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE, bytes)) throw std::bad_alloc();
+  if (posix_memalign(&block, bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE, bytes)) return nullptr;
   prefer_huge_pages(block, bytes);
   return static_cast<char*>(block);
 }
@@ -35,10 +35,9 @@ thread_local KeptBlock kept;
 
 Scratch::Scratch() {
   if (kept.wanted <= kept.size) return;
-  const std::size_t size = kept.wanted;
   std::free(kept.start);
-  kept.start = nullptr, kept.size = kept.wanted = 0;
-  kept.start = allocate(size), kept.size = size;
+  kept.start = allocate(kept.wanted);
+  kept.size = kept.wanted = kept.start ? kept.wanted : 0;  // this call may well fit in less
 }
 
 Scratch::~Scratch() {
@@ -55,6 +54,7 @@ void* Scratch::take_bytes(std::size_t count, std::size_t size) {
   used_ += (bytes / LINE + 1) * LINE;
   if (used_ <= kept.size) return kept.start + offset;
   char* block = allocate(LINE + bytes);
+  if (!block) throw std::bad_alloc();
   *reinterpret_cast<void**>(block) = overflow_;
   overflow_ = block;
   return block + LINE;
