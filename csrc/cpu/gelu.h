@@ -9,21 +9,59 @@ struct Gelu {
   Vec value, slope;
 };
 
+// Both versions find the tail Φ(-|x|). Then `left_slope` is the slope at -|x|.
+G2N2_INLINE Gelu gelu_from_tail(Vec x, Vec size, Vec tail, Vec left_slope) {
+  return {at_least(x, Vec{}) - size * tail, x < 0 ? left_slope : 1 - left_slope};
+}
+
+G2N2_INLINE Vec size_up_to(Vec x, float bound) { return at_most(Vec(Bits(x) & 0x7fffffffu), splat(bound)); }
+
+constexpr float ROUNDER = 12582912.f;  // 1.5 · 2²³: adding it leaves the nearest integer in the low bits
+
+#ifdef __AVX512F__
+
+// A register is a table of 16, so the tail is a quintic in |x| - middle on each of 16 pieces. A quintic starts at
+// Φ(-middle), and its derivative meets the tail's at the piece's five Chebyshev points. The last piece is zero.
+constexpr Vec PIECE_MIDDLES = {0, 0.31, 0.63, 0.96, 1.3, 1.64, 2, 2.37, 2.75, 3.15, 3.57, 4, 4.46, 4.94, 5.45, 6};
+constexpr Vec PIECE_COEFFICIENTS[6] = {
+    {0.5, 0.378280491, 0.264347285, 0.168527603, 0.0968004838, 0.0505025834, 0.0227501318, 0.00889404304, 0.00297976332, 0.000816352316, 0.00017849062, 3.16712431e-05, 4.09798258e-06, 3.90612854e-07, 2.51849102e-08, 0},
+    {-0.39894229, -0.38022634, -0.32713297, -0.25164434, -0.1713686, -0.1039611, -0.053990971, -0.024055578, -0.009093564, -0.0027942567, -0.00068138231, -0.00013382919, -1.9120824e-05, -2.0031953e-06, -1.4158084e-07, 0},
+    {-8.8789939e-08, 0.058933757, 0.10304485, 0.1207877, 0.11138934, 0.085249089, 0.053992342, 0.028506748, 0.012503808, 0.0044006831, 0.0012159463, 0.00026747191, 4.2567535e-05, 4.9297901e-06, 3.8285259e-07, 0},
+    {0.06649331, 0.05727971, 0.032881249, 0.0032887589, -0.019706665, -0.029274294, -0.026995076, -0.01851031, -0.0099461079, -0.0041555148, -0.0013336639, -0.00033461425, -6.0171606e-05, -7.8101693e-06, -6.7763409e-07, 0},
+    {-3.5899149e-05, -0.014155064, -0.022197161, -0.020805817, -0.012143341, -0.0022687889, 0.0044159456, 0.0061659333, 0.0047454815, 0.0025521121, 0.0010019051, 0.00029761097, 6.2625477e-05, 9.4164243e-06, 9.4514849e-07, 0},
+    {-0.0098125935, -0.0076395497, -0.0020842149, 0.0034827371, 0.0060713505, 0.0050722668, 0.0022442637, -0.00015979973, -0.0011143021, -0.00097005808, -0.00050878333, -0.00018262569, -4.5658217e-05, -7.7881905e-06, -8.6528541e-07, 0},
+};
+
+G2N2_INLINE Gelu gelu(Vec x) {
+  const Vec size = size_up_to(x, 6);
+  const Bits piece = Bits(size * (3.25f - 0.125f * size) + ROUNDER);
+  const auto look_up = [piece](Vec table) -> Vec { return _mm512_maskz_permutexvar_ps(0xffff, __m512i(piece), table); };
+  const Vec offset = size - look_up(PIECE_MIDDLES);
+  Vec derivative = look_up(PIECE_COEFFICIENTS[5]), tail = derivative * offset + look_up(PIECE_COEFFICIENTS[4]);
+  G2N2_UNROLL for (int power = 3; power >= 0; --power) {
+    derivative = derivative * offset + tail;
+    tail = tail * offset + look_up(PIECE_COEFFICIENTS[power]);
+  }
+  return gelu_from_tail(x, size, tail, tail + size * derivative);
+}
+
+#else
+
 // 2^x for x in [-126, 0].
 G2N2_INLINE Vec exp2(Vec x) {
-  constexpr float ROUNDER = 12582912.f;  // 1.5 · 2²³: adding it leaves the nearest integer in the low bits
   const Vec rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
   const Vec power = ((((0.001327647f * f + 0.009675541f) * f + 0.055507133f) * f + 0.2402212f) * f + 0.69314697f) * f + 1.0000001f;
   return Vec(Bits(power) + (Bits(rounded) << 23));
 }
 
-// Abramowitz and Stegun 7.1.26 gives Φ(-|x|).
+// Abramowitz and Stegun 7.1.26.
 G2N2_INLINE Gelu gelu(Vec x) {
-  const Vec size = at_most(Vec(Bits(x) & 0x7fffffffu), splat(9));
+  const Vec size = size_up_to(x, 9);
   const Vec bell = exp2(size * size * -0.72134752f), t = 1 / (1 + 0.23164189f * size);
   const Vec ratio = ((((0.5307027145f * t - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f) * t;
-  const Vec left_slope = bell * (ratio - 0.39894228f * size);
-  return {at_least(x, Vec{}) - size * bell * ratio, x < 0 ? left_slope : 1 - left_slope};
+  return gelu_from_tail(x, size, bell * ratio, bell * (ratio - 0.39894228f * size));
 }
+
+#endif
 
 }  // namespace g2n2::G2N2_ISA

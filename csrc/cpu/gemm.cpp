@@ -113,7 +113,7 @@ constexpr Index next_piece(Index left, Index limit, Index unit) {
   return left <= limit ? left : left >= 2 * limit ? limit : round_up(ceil_div(left, 2), unit);
 }
 
-__attribute__((noinline)) void gemm_by_panels(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
+G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
                                               const GemmOptions& options) {
   alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
   constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches

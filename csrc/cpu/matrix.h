@@ -82,7 +82,7 @@ inline void add_to(float* total, const float* part, Index count) {
   for (Index i = 0; i < count; ++i) total[i] += part[i];
 }
 
-inline void prefetch(Index rows, Index columns, ConstMatrix matrix) {
+G2N2_INLINE void prefetch(Index rows, Index columns, ConstMatrix matrix) {
   for (Index row = 0; row < rows; ++row)
     for (Index column = 0; column < columns; column += LINE) prefetch(matrix[row] + column);
 }

@@ -10,6 +10,7 @@
 #endif
 
 #define G2N2_INLINE inline __attribute__((always_inline))
+#define G2N2_NOINLINE __attribute__((noinline))  // gives a hot loop all the registers
 #define G2N2_UNROLL _Pragma("GCC unroll 16")
 
 namespace g2n2::G2N2_ISA {

@@ -75,6 +75,7 @@ void transpose_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
 
 void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix out) {
   constexpr int COLUMNS = 4, ROWS = LANES / COLUMNS;
+  typedef float Quad __attribute__((vector_size(4 * COLUMNS), aligned(4)));
   for (Index row = 0; row < m; row += ROWS) {
     for (Index column = 0; column < n; column += COLUMNS) {
       const float *left[ROWS], *right[COLUMNS];  // past the edge, the last row repeats
@@ -85,9 +86,10 @@ void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix ou
       for (Index at = 0; at < k; at += LANES) {
         G2N2_UNROLL for (int i = 0; i < LANES; ++i) sum[i] += load(left[i / COLUMNS] + at) * load(right[i % COLUMNS] + at);
       }
-      float dots[LANES];
-      store(dots, sum_each(sum));
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) if (row + r < m) add_to(out[row + r] + column, dots + r * COLUMNS, COLUMNS);
+      Quad dots[ROWS];
+      const Vec all = sum_each(sum);
+      __builtin_memcpy(dots, &all, sizeof all);
+      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) if (row + r < m) *reinterpret_cast<Quad*>(out[row + r] + column) += dots[r];
     }
   }
 }

@@ -62,7 +62,7 @@ struct Backward : UpdatePlan {
   }
 
   // Takes the gradient of one vector of rows back through GELU and LayerNorm, and recomputes the GELU's values.
-  void activate_backward(Matrix gradient, Matrix activated, Matrix norm_sums, Index first, Index count) const {
+  G2N2_NOINLINE void activate_backward(Matrix gradient, Matrix activated, Matrix norm_sums, Index first, Index count) const {
     const Index width = H;
     const Lanes lanes(count);
     const float *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;

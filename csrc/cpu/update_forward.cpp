@@ -28,7 +28,7 @@ struct Forward : UpdatePlan {
   }
 
   // LayerNorm and GELU in place, on the `count` rows of one vector.
-  void activate(Matrix values, Index first, Index count) const {
+  G2N2_NOINLINE void activate(Matrix values, Index first, Index count) const {
     const Index width = H;
     Vec squares[4] = {};
     Index h = 0;
