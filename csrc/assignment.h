@@ -153,21 +153,15 @@ G2N2_DECLARE_PER_ISA(
 
 namespace cuda {
 
-struct Queue {
-  int device;
-  uintptr_t stream;
-};
-
-// Whether this build holds code that the device runs.
-bool runs_on(int device);
-// `workspace` has room for the batch in float32 (float32 costs) or float64, where `needs_workspace` asks for it.
-// With `wait`, returns whether any problem failed.
+// Why the current device cannot run this build's kernels, or null.
+const char* obstacle();
 bool needs_workspace(const AssignmentBatch& batch);
-bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, Queue queue);
+// `workspace` is as large as the costs, where it is needed. With `wait`, returns whether any problem failed.
+bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, uintptr_t stream);
 // `workspace` holds `matching_workspace` float64 values.
 int64_t matching_workspace(const Matching& matching);
-void matching_forward(const Matching& matching, void* distances, double* workspace, Queue queue);
-void matching_backward(const Matching& matching, const MatchingGradient& gradient, Queue queue);
+void matching_forward(const Matching& matching, void* distances, double* workspace, uintptr_t stream);
+void matching_backward(const Matching& matching, const MatchingGradient& gradient, uintptr_t stream);
 
 }  // namespace cuda
 }  // namespace g2n2

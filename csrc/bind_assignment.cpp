@@ -74,4 +74,28 @@ void bind_assignment(py::module_& module) {
       },
       unlocked);
 
+#ifdef G2N2_CUDA
+  module.def("cuda_obstacle", cuda::obstacle);
+  module.def("cuda_needs_workspace", [](const BatchFields& batch) { return cuda::needs_workspace(unpack(batch)); });
+  module.def(
+      "cuda_solve_assignments",
+      [](const BatchFields& batch, Address workspace, bool wait, Address stream) {
+        return cuda::solve_assignments(unpack(batch), (void*)workspace, wait, stream);
+      },
+      unlocked);
+  module.def("cuda_matching_workspace",
+             [](const MatchingFields& matching) { return cuda::matching_workspace(unpack(matching)); });
+  module.def(
+      "cuda_matching_forward",
+      [](const MatchingFields& matching, Address distances, Address workspace, Address stream) {
+        cuda::matching_forward(unpack(matching), (void*)distances, (double*)workspace, stream);
+      },
+      unlocked);
+  module.def(
+      "cuda_matching_backward",
+      [](const MatchingFields& matching, const GradientFields& gradient, Address stream) {
+        cuda::matching_backward(unpack(matching), unpack(gradient), stream);
+      },
+      unlocked);
+#endif
 }

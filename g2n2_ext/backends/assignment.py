@@ -1,6 +1,8 @@
 """Hands assignment problems and matchings to the native solvers. Arguments are already checked."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,56 +11,57 @@ from g2n2_ext.backends import instruction_set
 from g2n2_ext.native import INSTRUCTION_SETS, C, address
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
-_CUDA_VECTOR = 16  # bytes that the CUDA matching kernels load at once
+CUDA_VECTOR_BYTES = 16
 
 Side = tuple[Tensor, Tensor, int, Tensor | None]  # embeddings, ptr, the largest size, partners
 
 
 @functools.cache
-def _runs_on(index: int) -> bool:
-    return C.has_cuda and not torch.version.hip and C.cuda_runs_on(index)
+def _obstacle(index: int) -> str | None:
+    """Why a GPU cannot run the CUDA solver."""
+    if not C.has_cuda:
+        return f"no CUDA solver: {C.cuda_note}"
+    with torch.cuda.device(index):
+        error = C.cuda_obstacle()
+    return error and f"the CUDA solver was {C.cuda_note}: {error}"
 
 
 def solver_name(device: torch.device) -> str:
     """Which code solves assignments for tensors on `device`, in words."""
     if device.type == "cpu":
         return instruction_set()
-    reason = f"no solver for {device.type}"
+    reason: str | None = f"no solver for {device.type}"
     if device.type == "cuda":
-        if _runs_on(torch.cuda.current_device() if device.index is None else device.index):
-            return "cuda"
-        reason = f"the CUDA solver was {C.cuda_note}" if C.has_cuda else f"no CUDA solver: {C.cuda_note}"
-    return f"{instruction_set()}, through a copy to the CPU ({reason})"
+        reason = _obstacle(torch.cuda.current_device() if device.index is None else device.index)
+    return f"{instruction_set()}, through a copy to the CPU ({reason})" if reason else "cuda"
 
 
 def _has_kernel(tensor: Tensor) -> bool:
-    return tensor.is_cpu or (tensor.is_cuda and _runs_on(tensor.get_device()))
+    return tensor.is_cpu or (tensor.is_cuda and not _obstacle(tensor.get_device()))
 
 
 def _on_cpu() -> tuple[int, int]:
     return INSTRUCTION_SETS[instruction_set()], torch.get_num_threads()
 
 
-def _queue(tensor: Tensor) -> tuple[int, int]:
+def _launch(tensor: Tensor, kernel: Callable[..., Any], *arguments: object) -> Any:
+    """Runs a kernel on the tensor's GPU and its current stream."""
     index = tensor.get_device()
-    return index, torch._C._cuda_getCurrentRawStream(index)  # `current_stream` takes longer than a small batch
+    with torch.cuda.device(index):
+        return kernel(*arguments, torch._C._cuda_getCurrentRawStream(index))  # `current_stream` costs microseconds
 
 
 def _to_cpu(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.cpu()
 
 
-def total_dtype(cost: Tensor) -> torch.dtype:
-    return torch.float64 if cost.is_floating_point() else torch.int64
-
-
 def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Columns, total and status for `[..., R, S]` costs."""
+    """Total, columns and status for `[..., R, S]` costs."""
     shape, device = cost.shape, cost.device
     batch = shape[:-2]
     return (
+        torch.empty(batch, dtype=torch.float64 if cost.is_floating_point() else torch.int64, device=device),
         torch.empty(shape[:-1], dtype=torch.int64, device=device),
-        torch.empty(batch, dtype=total_dtype(cost), device=device),
         torch.empty(batch, dtype=torch.int32, device=device),
     )
 
@@ -66,14 +69,14 @@ def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def solve(
     cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, wait: bool
 ) -> tuple[Tensor, Tensor, Tensor, bool]:
-    """Columns, total, status, and whether a problem failed. Without `wait` the last may be a false no."""
+    """Total, columns, status, and whether a problem failed. Without `wait` the last may be a false no."""
     if not _has_kernel(cost):
-        columns, total, status, failed = solve(cost.cpu(), _to_cpu(num_rows), _to_cpu(num_cols), maximize, wait)
-        return columns.to(cost.device), total.to(cost.device), status.to(cost.device), failed
+        total, columns, status, failed = solve(cost.cpu(), _to_cpu(num_rows), _to_cpu(num_cols), maximize, wait)
+        return total.to(cost.device), columns.to(cost.device), status.to(cost.device), failed
     if cost.dtype not in DTYPE_CODES:
         cost = cost.to(torch.float32 if cost.is_floating_point() else torch.int64)  # which hold narrower types exactly
     cost, kind = cost.contiguous(), "cpu" if cost.is_cpu else "cuda"
-    columns, total, status = empty_results(cost)
+    total, columns, status = empty_results(cost)
     batch = (
         cost.data_ptr(),
         DTYPE_CODES[cost.dtype],
@@ -88,19 +91,25 @@ def solve(
         status.data_ptr(),
     )
     if kind == "cpu":
-        return columns, total, status, C.solve_assignments(batch, *_on_cpu())
+        return total, columns, status, C.solve_assignments(batch, *_on_cpu())
     workspace = torch.empty_like(cost) if C.cuda_needs_workspace(batch) else None
-    failed = C.cuda_solve_assignments(batch, address(workspace, cost.dtype, kind), wait, *_queue(cost))
-    return columns, total, status, failed
+    failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, kind), wait)
+    return total, columns, status, failed
+
+
+def _vector_bytes(nodes: Tensor) -> int:
+    """How much of an embedding the matching kernels load at once."""
+    return CUDA_VECTOR_BYTES if nodes.is_cuda else nodes.itemsize
 
 
 def _prepared(side: Side) -> Side:
-    """Contiguous, and on a GPU with rows of whole aligned vectors. Channels of zeros change no distance."""
+    """Contiguous, with rows of whole aligned vectors. Channels of zeros change no distance."""
     nodes, ptr, max_size, partners = side
-    if nodes.is_cuda and (spare := -nodes.shape[1] % (_CUDA_VECTOR // nodes.itemsize)):
+    vector = _vector_bytes(nodes)
+    if spare := -nodes.shape[1] % (vector // nodes.itemsize):
         nodes = torch.nn.functional.pad(nodes, (0, spare))
     nodes = nodes.contiguous()
-    if nodes.is_cuda and nodes.data_ptr() % _CUDA_VECTOR:
+    if nodes.data_ptr() % vector:
         nodes = nodes.clone()
     return nodes, ptr.contiguous(), max_size, None if partners is None else partners.contiguous()
 
@@ -134,7 +143,7 @@ def match(left: Side, right: Side, p: int, distances: Tensor) -> None:
         C.matching_forward(matching, distances.data_ptr(), *_on_cpu())
     else:
         workspace = distances.new_empty(C.cuda_matching_workspace(matching), dtype=torch.float64)
-        C.cuda_matching_forward(matching, distances.data_ptr(), workspace.data_ptr(), *_queue(distances))
+        _launch(distances, C.cuda_matching_forward, matching, distances.data_ptr(), workspace.data_ptr())
 
 
 def match_gradient(upstream: Tensor, left: Side, right: Side, p: int) -> Tensor:
@@ -149,5 +158,5 @@ def match_gradient(upstream: Tensor, left: Side, right: Side, p: int) -> Tensor:
     if out.is_cpu:
         C.matching_backward(matching, gradient, *_on_cpu())
     else:
-        C.cuda_matching_backward(matching, gradient, *_queue(out))
+        _launch(out, C.cuda_matching_backward, matching, gradient)
     return out if out.shape[1] == width else out[:, :width].contiguous()

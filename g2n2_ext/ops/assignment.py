@@ -59,7 +59,8 @@ def linear_assignment(
         num_rows = _sizes("num_rows", num_rows, cost)
     if num_cols is not None:
         num_cols = _sizes("num_cols", num_cols, cost)
-    return Assignment(*_op(cost, num_rows, num_cols, bool(maximize), bool(check)))
+    total, columns, status = _op(cost, num_rows, num_cols, bool(maximize), bool(check))
+    return Assignment(columns, total, status)
 
 
 def check_size(rows: int, cols: int) -> None:
@@ -119,10 +120,10 @@ def _solve(
         raise ValueError("check=True waits for the GPU, which a CUDA graph cannot hold: pass check=False")
     num_rows = None if num_rows is None else num_rows.contiguous()
     num_cols = None if num_cols is None else num_cols.contiguous()
-    columns, total, status, failed = backend.solve(cost, num_rows, num_cols, maximize, check)
+    total, columns, status, failed = backend.solve(cost, num_rows, num_cols, maximize, check)
     if check and failed:
         raise ValueError(_failure(cost, num_rows, num_cols, maximize, status))
-    return columns, total, status
+    return total, columns, status
 
 
 def _fake(
@@ -133,11 +134,11 @@ def _fake(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[0])
+    ctx.save_for_backward(output[1])
     ctx.cols, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
 
 
-def _backward(ctx: Any, _columns: Tensor, total: Tensor, _status: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, total: Tensor, _columns: Tensor, _status: Tensor) -> tuple[Tensor | None, ...]:
     (columns,) = ctx.saved_tensors
     chosen = columns.unsqueeze(-1) == torch.arange(ctx.cols, device=columns.device)
     return torch.where(chosen, total.to(ctx.dtype)[..., None, None], 0), None, None, None, None
@@ -146,7 +147,7 @@ def _backward(ctx: Any, _columns: Tensor, total: Tensor, _status: Tensor) -> tup
 _library = torch.library.Library("g2n2_ext", "FRAGMENT")
 _library.define(
     "linear_assignment(Tensor cost, Tensor? num_rows, Tensor? num_cols, bool maximize, bool check)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor total, Tensor columns, Tensor status)"
 )
 _library.impl("linear_assignment", _solve, "CompositeExplicitAutograd")
 torch.library.register_fake("g2n2_ext::linear_assignment", _fake, lib=_library)
