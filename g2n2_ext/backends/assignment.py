@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from g2n2_ext.backends import instruction_set
 from g2n2_ext.native import INSTRUCTION_SETS, C, address
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
+_ARRAY_CODES = {np.dtype(str(dtype).removeprefix("torch.")): code for dtype, code in DTYPE_CODES.items()}
 CUDA_VECTOR_BYTES = 16
 
 Side = tuple[Tensor, Tensor, int, Tensor | None]  # embeddings, ptr, the largest size, partners
@@ -95,6 +97,16 @@ def solve(
     workspace = torch.empty_like(cost) if C.cuda_needs_workspace(batch) else None
     failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, kind), wait)
     return total, columns, status, failed
+
+
+def solve_array(cost: np.ndarray, maximize: bool) -> tuple[np.ndarray, int]:
+    """Each row's column and the status for one matrix of a type in `DTYPE_CODES`, with no tensor in between."""
+    flags = cost.flags
+    if not (flags.c_contiguous and flags.aligned):
+        cost = cost.copy()
+    columns = np.empty(len(cost), np.int64)
+    code = _ARRAY_CODES[cost.dtype]
+    return columns, C.solve_array(INSTRUCTION_SETS[instruction_set()], cost, code, bool(maximize), columns)
 
 
 def _vector_bytes(nodes: Tensor) -> int:

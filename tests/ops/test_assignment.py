@@ -149,8 +149,8 @@ def test_a_constant_matrix_gives_the_identity(solver, shape):
 
 
 @pytest.mark.parametrize("dtype", [
-    torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64,
-    torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64,
+    torch.uint64, torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 ])  # fmt: skip
 def test_every_dtype(device, dtype):
     cost = torch.randint(0, 100, (7, 5)).to(dtype)
@@ -196,7 +196,9 @@ def test_strided_costs_and_sizes(device):
     base = torch.rand(3, 12, 9, device=device)
     for cost in base.mT, base[:, ::2, 1:], base[:1].expand(3, -1, -1):
         for sizes in 4, [4, 4, 4], torch.tensor(4, dtype=torch.int32).expand(3), torch.tensor([4, 0] * 3)[::2]:
-            assert torch.equal(linear_assignment(cost, None, sizes).total, linear_assignment(cost[..., :4].clone()).total)
+            assert torch.equal(
+                linear_assignment(cost, None, sizes).total, linear_assignment(cost[..., :4].clone()).total
+            )
 
 
 @pytest.mark.parametrize("size", [6, 70])
