@@ -33,21 +33,24 @@ def bench(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those files if they exist.")] = False,
     list_: Annotated[bool, typer.Option("--list", help="Show the workloads and their groups.")] = False,
 ) -> None:
-    """Time our layers beside plain PyTorch, forward and backward, after checking every answer against float64."""
+    """Time our layers beside plain PyTorch, and our assignment solver beside its peers, after checking every answer."""
     import torch
 
-    from g2n2_ext.bench import compare, print_summary, print_table, save_chart, save_json
+    from g2n2_ext.bench import Case, assignment, compare, print_summary, print_table, save_chart, save_json
     from g2n2_ext.bench.layers import BASELINES, PLAIN, LayerProblem
     from g2n2_ext.bench.machine import PRECISIONS, use_precision
     from g2n2_ext.bench.warm import warm_caches
     from g2n2_ext.bench.workloads import GROUPS, Workload, parse_sizes, select_workloads
 
     if list_:
-        for group, members in GROUPS.items():
-            print(group, *(f"  {workload.name:16}{workload}" for workload in members), sep="\n")
+        for groups, width in (GROUPS, 16), (assignment.GROUPS, 22):
+            for group, members in groups.items():
+                print(group, *(f"  {workload.name:{width}}{workload}" for workload in members), sep="\n")
         return
 
-    chosen = select_workloads(workloads or ([] if sizes is not None else ["qm9", "mutag"] if quick else ["headline"]))
+    asked = workloads or ([] if sizes is not None else ["qm9", "mutag"] if quick else ["headline"])
+    solver_workloads = list(dict.fromkeys(w for name in asked for w in assignment.NAMES.get(name.lower(), [])))
+    chosen = select_workloads(name for name in asked if name.lower() not in assignment.NAMES)
     if sizes is not None:
         counts = parse_sizes(sizes)
         graphs = f"{len(counts):,} graph(s) of up to {max(counts):,} nodes"
@@ -77,14 +80,21 @@ def bench(
     if seconds is None:
         seconds = 0.2 if quick or where.type == "cuda" else 1.0
     comparisons = []
+
+    def measure(case: Case) -> None:
+        comparisons.append(compare(case, seconds))
+        print_table(comparisons[-1])
+        if json:  # after each, so that an interrupted run keeps what it measured
+            save_json(comparisons, json)
+
     for precision in precisions:
         with use_precision(precision):
             for workload in chosen:
-                comparisons.append(compare(LayerProblem(workload, where, precision).case(names), seconds))
-                print_table(comparisons[-1])
-                if json:  # after each, so that an interrupted run keeps what it measured
-                    save_json(comparisons, json)
+                measure(LayerProblem(workload, where, precision).case(names))
         print_summary(comparisons[-len(chosen) :])
+    for solver_workload in solver_workloads:
+        measure(solver_workload.case(where))
+    print_summary(comparisons[len(precisions) * len(chosen) :])
     if chart:
         save_chart(comparisons, chart)
     if faults := [fault for comparison in comparisons for fault in comparison.faults]:

@@ -6,6 +6,7 @@ def info() -> None:
     import torch
 
     from g2n2_ext.backends import KERNEL_DTYPES, backend_name
+    from g2n2_ext.backends.assignment import solver_name
     from g2n2_ext.bench.machine import describe_machine
 
     facts = describe_machine()
@@ -15,6 +16,7 @@ def info() -> None:
         for dtype in (*KERNEL_DTYPES, torch.float64):
             served.setdefault(backend_name(device, dtype), []).append(str(dtype).removeprefix("torch."))
         facts[f"pair ops on {device}"] = "; ".join(f"{name} for {', '.join(types)}" for name, types in served.items())
+        facts[f"assignment on {device}"] = solver_name(device)
     width = max(map(len, facts))
     for name, value in facts.items():
         print(f"{name:{width}}  {value}")
