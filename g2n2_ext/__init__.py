@@ -1,9 +1,16 @@
 """Fused, unpadded kernels for 3-WL graph networks."""
 
+from g2n2_ext import nn
 from g2n2_ext.backends import use_backend
 from g2n2_ext.layout import PairLayout
+from g2n2_ext.ops.aggregate import pair_aggregate
 from g2n2_ext.ops.assignment import Assignment, AssignmentStatus, linear_assignment
+from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
+from g2n2_ext.ops.pool import node_pool, pair_pool
+from g2n2_ext.ops.products import pair_matmul, pair_matvec
+from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
+from g2n2_ext.ops.update import node_update, pair_update
 
 __all__ = [
     "Assignment",
@@ -12,5 +19,18 @@ __all__ = [
     "linear_assignment",
     "matching_cdist",
     "matching_distance",
+    "nn",
+    "node_pool",
+    "node_update",
+    "pair_aggregate",
+    "pair_diag",
+    "pair_distances",
+    "pair_linear",
+    "pair_matmul",
+    "pair_matvec",
+    "pair_pool",
+    "pair_transpose",
+    "pair_update",
+    "to_pairs",
     "use_backend",
 ]

@@ -204,21 +204,23 @@ class PairLayout:
             rows = self.mask_pairs(rows.index_select(0, self.dense_rows()))
         return rows
 
-    def check_nodes(self, name: str, x: Tensor) -> None:
+    def check_nodes(self, name: str, x: Tensor, channels: int | None = None) -> None:
         """Raise unless `x` is `[N, D]` on this layout's device."""
-        self._check_rows(name, x, self.num_nodes, "node")
+        self._check_rows(name, x, self.num_nodes, "node", channels)
 
-    def check_pairs(self, name: str, pairs: Tensor) -> None:
+    def check_pairs(self, name: str, pairs: Tensor, channels: int | None = None) -> None:
         """Raise unless `pairs` is `[P, C]` on this layout's device."""
-        self._check_rows(name, pairs, self.num_pairs, "pair")
+        self._check_rows(name, pairs, self.num_pairs, "pair", channels)
 
-    def _check_rows(self, name: str, tensor: Tensor, rows: int, unit: str) -> None:
+    def _check_rows(self, name: str, tensor: Tensor, rows: int, unit: str, channels: int | None) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.dim() != 2 or tensor.shape[0] != rows:
             raise ValueError(
                 f"{name} must have shape [{rows}, channels], a row per {unit} of the layout, not {list(tensor.shape)}"
             )
+        if channels is not None and tensor.shape[1] != channels:
+            raise ValueError(f"{name} must have {channels} channels, not {tensor.shape[1]}")
         if tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}, but the layout is on {self.device}")
 
@@ -268,5 +270,5 @@ def _indices(sizes: Tensor, nodes: int, pairs: int, padded: bool) -> tuple[Tenso
 
 
 def _zero_from(rows: Tensor, count: Tensor) -> Tensor:
-    real = torch.arange(rows.shape[0], device=rows.device) < count
-    return torch.where(real.view(-1, *[1] * (rows.dim() - 1)), rows, 0)
+    spare = torch.arange(rows.shape[0], device=rows.device) >= count
+    return rows.masked_fill(spare.view(-1, *[1] * (rows.dim() - 1)), 0)

@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from g2n2_ext import use_backend
+from tests.targets import TARGETS
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
@@ -16,6 +19,25 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    """Each back end, at each dtype and precision. Fresh tensors hold NaN, so that an unwritten element shows."""
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+    torch.set_float32_matmul_precision(request.param.precision)
+    with use_backend(request.param.backend):
+        yield request.param
+    torch.set_float32_matmul_precision("highest")
+
+
+def poisoned(allocate):
+    def allocate_poisoned(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
+
+    return allocate_poisoned
 
 
 @pytest.fixture

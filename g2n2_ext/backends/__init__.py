@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,23 +17,20 @@ BACKENDS = ("reference", "triton", *INSTRUCTION_SETS)
 _BEST_INSTRUCTION_SET = next(iter(INSTRUCTION_SETS))
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-# Not thread-local: autograd runs backward passes on threads of its own.
-_forced: str | None = None
-_forcing = threading.RLock()
+_forced: str | None = None  # not thread-local: checkpointing repeats forward passes on autograd's threads
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run every op of this process on one of `BACKENDS`, to test or to compare. Keep backward passes inside too."""
+    """Run the ops of all threads on one of `BACKENDS`, to test or to compare."""
     global _forced
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(BACKENDS)}, not {name!r}")
-    with _forcing:
-        before, _forced = _forced, name
-        try:
-            yield
-        finally:
-            _forced = before
+    before, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = before
 
 
 def instruction_set() -> str:

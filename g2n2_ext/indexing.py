@@ -1,0 +1,17 @@
+"""Gathers and scatters that repeat bit for bit, gradients included.
+
+PyTorch's `index_add` uses atomics on a GPU and `index_put` does on a CPU, so each device gets the other one.
+"""
+
+from torch import Tensor
+
+
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]` for a 1-D index."""
+    return rows.index_select(0, index) if rows.is_cpu else rows[index]
+
+
+def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """`count` rows, of which row r is the sum of `rows[index == r]`."""
+    zeros = rows.new_zeros(count, *rows.shape[1:])
+    return zeros.index_add(0, index, rows) if rows.is_cpu else zeros.index_put((index,), rows, accumulate=True)

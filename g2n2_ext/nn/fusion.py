@@ -1,0 +1,21 @@
+"""Whether a layer's submodules are still the plain ones whose weights a fused op may read directly."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+
+def are_plain(modules: Iterable[nn.Module], kinds: Iterable[type]) -> bool:
+    """False once a module was replaced, parametrized, patched or hooked. Then the layer must call it."""
+    for module, kind in zip(modules, kinds, strict=False):
+        if type(module) is not kind or "forward" in module.__dict__:
+            return False
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return False
+    return True
+
+
+def check_widths(**widths: int) -> None:
+    for name, width in widths.items():
+        if not isinstance(width, int) or width < 1:
+            raise ValueError(f"{name} must be a positive integer, not {width!r}")

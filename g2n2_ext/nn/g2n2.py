@@ -1,0 +1,116 @@
+"""G²N² (Piquenot et al., arXiv 2303.01590)."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from g2n2_ext.backends.contract import NORM_EPS, UpdateWeights
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.nn.fusion import are_plain, check_widths
+from g2n2_ext.nn.model import PairModel
+from g2n2_ext.ops.aggregate import pair_aggregate
+from g2n2_ext.ops.layer import g2n2_layer
+from g2n2_ext.ops.plan import check_layout
+from g2n2_ext.ops.products import pair_matmul
+from g2n2_ext.ops.structure import pair_diag
+
+EXPANSION = 4  # an MLP's hidden width over the layer's input width
+
+
+def update_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """The MLP that `pair_update` and `node_update` compute."""
+    return nn.Sequential(
+        nn.Linear(inputs, hidden, bias=False),
+        nn.LayerNorm(hidden, eps=NORM_EPS),
+        nn.GELU(),
+        nn.Linear(hidden, outputs, bias=False),
+    )
+
+
+def mlp_weights(mlp: nn.Module) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+    """The four weights of an `update_mlp`, or None if it no longer computes what the fused ops do."""
+    parts: list[Any] = list(mlp._modules.values())
+    if len(parts) != 4 or not are_plain([mlp, *parts], (nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.Linear)):
+        return None
+    first, norm, gelu, last = parts
+    scale, shift = norm.weight, norm.bias
+    if first.bias is not None or last.bias is not None or scale is None or shift is None:
+        return None
+    return (first.weight, scale, shift, last.weight) if norm.eps == NORM_EPS and gelu.approximate == "none" else None
+
+
+class Aggregation(nn.Module):
+    """Σ_c pairs_c x W_c, with `weight` of shape `[pair_channels, in_channels, out_channels]`."""
+
+    def __init__(self, pair_channels: int, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(pair_channels, in_channels, out_channels))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = (6 / sum(self.weight.shape[1:])) ** 0.5  # Glorot's, for each channel's matrix
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
+        return pair_aggregate(pairs, x, self.weight, layout)
+
+
+class G2N2Layer(nn.Module):
+    """One layer, on node features `[N, node_in]` and pair features `[P, pair_in]`.
+
+        pairs' = mlp_edge[pairs, L1(pairs) ⊙ L2(pairs), diag(L5(x)), L3(pairs) · L4(pairs)]
+        x'     = mlp_node(Σ_c pairs'_c x W_c)
+
+    Submodules have the authors' names. If one is replaced or hooked, the layer calls them one by one, unfused.
+    """
+
+    def __init__(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> None:
+        super().__init__()
+        check_widths(node_in=node_in, node_out=node_out, pair_in=pair_in, pair_out=pair_out)
+        self.node_in, self.node_out, self.pair_in, self.pair_out = node_in, node_out, pair_in, pair_out
+        lifted = max(node_in, pair_in)
+        self.L1, self.L2, self.L3, self.L4 = (nn.Linear(pair_in, pair_in, bias=False) for _ in range(4))
+        self.L5 = nn.Linear(node_in, lifted, bias=False)
+        self.mlp_edge = update_mlp(3 * pair_in + lifted, EXPANSION * pair_in, pair_out)
+        self.mlp_node = update_mlp(node_in, EXPANSION * node_in, node_out)
+        self.agg = Aggregation(pair_out, node_in, node_in)
+
+    @classmethod
+    def from_published(cls, state_dict: Mapping[str, Tensor]) -> Self:
+        """The layer that holds a state dict of the authors' layer, with its widths, dtype and device."""
+        names = ("L5.weight", "mlp_node.3.weight", "L1.weight", "mlp_edge.3.weight")
+        if missing := [name for name in names if name not in state_dict]:
+            raise ValueError(f"state_dict is not that of one G²N² layer: it lacks {', '.join(missing)}")
+        lift, node_output, projection, pair_output = (state_dict[name] for name in names)
+        layer = cls(lift.shape[1], len(node_output), len(projection), len(pair_output)).to(lift)
+        layer.load_state_dict(state_dict)
+        return layer
+
+    def reset_parameters(self) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.LayerNorm | Aggregation):
+                module.reset_parameters()
+
+    def forward(self, x: Tensor, pairs: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
+        check_layout(layout)
+        layout.check_nodes("x", x, self.node_in)
+        layout.check_pairs("pairs", pairs, self.pair_in)
+        maps = self.L1, self.L2, self.L3, self.L4, self.L5
+        on_pairs, on_nodes, agg = mlp_weights(self.mlp_edge), mlp_weights(self.mlp_node), self.agg
+        plain = are_plain([agg, *maps], (Aggregation, *[nn.Linear] * 5)) and all([m.bias is None for m in maps])
+        if on_pairs is not None and on_nodes is not None and plain:
+            weights = UpdateWeights(*on_pairs, *[m.weight for m in maps])
+            return g2n2_layer(x, pairs, layout, weights, agg.weight, UpdateWeights(*on_nodes))
+        x, pairs = layout.mask_nodes(x), layout.mask_pairs(pairs)
+        hadamard, product = self.L1(pairs) * self.L2(pairs), pair_matmul(self.L3(pairs), self.L4(pairs), layout)
+        pairs = self.mlp_edge(torch.cat([pairs, hadamard, pair_diag(self.L5(x), layout), product], 1))
+        return layout.mask_nodes(self.mlp_node(agg(pairs, x, layout))), layout.mask_pairs(pairs)
+
+
+class G2N2(PairModel):
+    """A stack of `G2N2Layer`, with GELU between layers and sum pooling by default. Arguments: see `PairModel`."""
+
+    def make_layer(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> nn.Module:
+        return G2N2Layer(node_in, node_out, pair_in, pair_out)

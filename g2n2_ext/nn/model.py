@@ -1,0 +1,214 @@
+"""What the models share: a PyG batch as pair features, the stack of layers, the read-out and the head."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from g2n2_ext.indexing import take_rows
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.nn.fusion import check_widths
+from g2n2_ext.ops.plan import check_layout
+from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
+from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
+
+LEVELS = ("graph", "node", "edge", "pair")
+
+
+class PairModel(nn.Module):
+    """Layers on pair features, a read-out of the input and of every layer's output, and an MLP head.
+
+    Args:
+        in_channels: the width of `x`. With 0, or with `x=None`, every node gets ones.
+        hidden_channels: the width of each layer's node features, and by default of its pair features.
+        edge_dim: the width of `edge_attr`, if there is one.
+        level: the output has a row per "graph", "node", "edge" or "pair".
+        reduce: "sum", "mean" or "max", for the levels "graph" and "node".
+        pair_channels: the width of each layer's pair features.
+        pair_dim: the width of `pair_attr`, if there is one.
+        distances: add a channel of all distances between the rows of `pos`.
+        directed: add the transpose of the adjacency and attribute channels. Without it, directed graphs are refused.
+        activation: apply GELU between layers.
+        dropout: the rate, between layers and in the head.
+        head_channels: the head's hidden widths; by default 4 and 2 times `hidden_channels`.
+    """
+
+    updates_nodes = True  # layers map (x, pairs) to (x, pairs); else pairs to pairs, with x on the first diagonal
+    default_reduce = "sum"
+    default_activation = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int,
+        edge_dim: int | None = None,
+        level: str = "graph",
+        reduce: str | None = None,
+        *,
+        pair_channels: int | None = None,
+        pair_dim: int = 0,
+        distances: bool = False,
+        directed: bool = False,
+        activation: bool | None = None,
+        dropout: float = 0.0,
+        head_channels: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.edge_dim, self.pair_dim = in_channels or 1, edge_dim or 0, pair_dim
+        self.level, self.reduce = level, self.default_reduce if reduce is None else reduce
+        self.distances, self.directed, self.dropout = distances, directed, dropout
+        self.activation = self.default_activation if activation is None else activation
+        pair_channels = hidden_channels if pair_channels is None else pair_channels
+        head = [4 * hidden_channels, 2 * hidden_channels] if head_channels is None else list(head_channels)
+        check_widths(in_channels=self.in_channels, hidden_channels=hidden_channels, pair_channels=pair_channels)
+        check_widths(num_layers=num_layers, out_channels=out_channels, head_channels=min(head, default=1))
+        if min(self.edge_dim, pair_dim) < 0 or not 0 <= dropout < 1:
+            raise ValueError("edge_dim and pair_dim must not be negative, and dropout must lie in [0, 1)")
+        for name, value, choices in (("level", level, LEVELS), ("reduce", self.reduce, REDUCTIONS)):
+            if value not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+        pair_in = 1 + (1 + self.edge_dim + pair_dim) * (1 + directed) + distances
+        if self.updates_nodes:
+            node_widths = [self.in_channels] + [hidden_channels] * num_layers
+        else:
+            node_widths, pair_in = [0] * (num_layers + 1), pair_in + self.in_channels
+        pair_widths = [pair_in] + [pair_channels] * num_layers
+        self.layers = nn.ModuleList(
+            self.make_layer(*nodes, *pairs)
+            for nodes, pairs in zip(pairwise(node_widths), pairwise(pair_widths), strict=True)
+        )
+        head.append(out_channels)
+        if level in ("graph", "node"):
+            self.readout = nn.Linear(sum(node_widths) + 2 * sum(pair_widths), head[0])
+        else:  # a map per layer, so that the [P, C] tensors are never joined
+            self.pair_readouts = nn.ModuleList(nn.Linear(w, head[0], bias=not k) for k, w in enumerate(pair_widths))
+            if self.updates_nodes:
+                self.readout = nn.Linear(sum(node_widths), head[0], bias=False)
+        self.head = nn.Sequential()
+        for inputs, outputs in pairwise(head):
+            self.head.extend([nn.GELU(), nn.Dropout(dropout), nn.Linear(inputs, outputs)])
+
+    def make_layer(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> nn.Module:
+        raise NotImplementedError
+
+    def reset_parameters(self) -> None:
+        for name, child in self.named_children():
+            for module in child.children() if name == "layers" else child.modules():
+                if reset := getattr(module, "reset_parameters", None):
+                    reset()
+
+    def forward(
+        self,
+        x: Tensor | None,
+        edge_index: Tensor,
+        edge_attr: Tensor | None = None,
+        batch: Tensor | None = None,
+        *,
+        layout: PairLayout | None = None,
+        pos: Tensor | None = None,
+        pair_attr: Tensor | None = None,
+        check: bool = True,
+    ) -> Tensor:
+        """A row of `out_channels` for each graph, node, edge or pair of a PyG batch.
+
+        Without `batch` or `layout` the input is one graph. With `layout` and `check=False`, which skips the tests of
+        the edges, nothing waits for the device.
+        """
+        if layout is None and batch is not None:
+            layout = PairLayout.from_batch(batch)
+        elif layout is None:
+            nodes = x if x is not None else pos
+            count = len(nodes) if nodes is not None else int(edge_index.max()) + 1 if edge_index.numel() else 0
+            layout = PairLayout.from_sizes([count], edge_index.device)
+        dtype = next(self.parameters()).dtype
+        pairs = to_pairs(edge_index, layout, edge_attr, dtype=dtype, check=check)
+        if pairs.shape[1] - 2 != self.edge_dim:
+            raise ValueError(f"edge_attr has {pairs.shape[1] - 2} channels, but edge_dim is {self.edge_dim}")
+        if check and not self.directed:
+            _refuse_directed(pairs[:, 1:2] > 0, layout)
+        if pair_attr is not None:
+            layout.check_pairs("pair_attr", pair_attr, self.pair_dim)
+            pairs = torch.cat([pairs, pair_attr.to(dtype)], 1)
+        elif self.pair_dim:
+            raise ValueError(f"pair_attr is missing, but pair_dim is {self.pair_dim}")
+        edge_rows = layout.edge_rows(edge_index, check=False) if self.level == "edge" else None
+        return self.from_pairs(x, pairs, layout, pos, edge_rows)
+
+    def from_pairs(
+        self,
+        x: Tensor | None,
+        pairs: Tensor,
+        layout: PairLayout,
+        pos: Tensor | None = None,
+        edge_rows: Tensor | None = None,
+    ) -> Tensor:
+        """`forward` from `to_pairs` joined with `pair_attr`. It reads no value back, so it cannot see direction."""
+        states = self.states(x, pairs, layout, pos)
+        if self.level in ("graph", "node"):
+            parts = []
+            for x, pairs in states:
+                parts += [*([] if x is None else [x]), pair_pool(pairs, layout, "node", self.reduce)]
+            features = torch.cat(parts, 1)
+            if self.level == "graph":
+                return self.head(self.readout(node_pool(features, layout, self.reduce)))
+            return layout.mask_nodes(self.head(self.readout(features)))
+
+        rows = edge_rows if self.level == "edge" else None
+        if self.level == "edge" and rows is None:
+            raise ValueError("edge_rows is needed at level 'edge'")
+        node_parts, pair_part = [], None
+        for readout, (x, pairs) in zip(self.pair_readouts, states, strict=True):
+            term = readout(pairs if rows is None else take_rows(pairs, rows))
+            pair_part = term if pair_part is None else pair_part + term
+            node_parts += [] if x is None else [x]
+        if node_parts:
+            per_node, ends = self.readout(torch.cat(node_parts, 1)), layout.pair_nodes()
+            source, target = ends if rows is None else ends[:, rows]
+            pair_part = pair_part + take_rows(per_node, source) + take_rows(per_node, target)
+        return layout.mask_pairs(self.head(pair_part)) if rows is None else self.head(pair_part)
+
+    def states(
+        self, x: Tensor | None, pairs: Tensor, layout: PairLayout, pos: Tensor | None = None
+    ) -> Iterator[tuple[Tensor | None, Tensor]]:
+        """Node and pair features of the input, then after each layer. Lazy, so that inference holds few at once."""
+        check_layout(layout)
+        layout.check_pairs("pairs", pairs, 2 + self.edge_dim + self.pair_dim)
+        x = pairs.new_ones(layout.num_nodes, self.in_channels) if x is None else x
+        layout.check_nodes("x", x, self.in_channels)
+        if not x.is_floating_point():
+            raise TypeError(f"x must be floating point, not {x.dtype}; embed or one-hot encode labels")
+        if (pos is not None) != self.distances:
+            raise ValueError("pos is missing, but distances=True" if pos is None else "pos needs distances=True")
+        channels = [layout.mask_pairs(pairs)]
+        if self.directed:
+            channels.append(pair_transpose(pairs[:, 1:], layout))
+        if pos is not None:
+            channels.append(pair_distances(pos, layout).to(pairs.dtype))
+        if not self.updates_nodes:
+            channels.append(pair_diag(x, layout))
+        pairs = torch.cat(channels, 1) if len(channels) > 1 else channels[0]
+        x = layout.mask_nodes(x) if self.updates_nodes else None
+        yield x, pairs
+        for depth, layer in enumerate(self.layers):
+            if depth:
+                x, pairs = None if x is None else self._between_layers(x), self._between_layers(pairs)
+            x, pairs = (None, layer(pairs, layout)) if x is None else layer(x, pairs, layout)
+            yield x, pairs
+
+    def _between_layers(self, features: Tensor) -> Tensor:
+        features = F.gelu(features) if self.activation else features
+        return F.dropout(features, self.dropout) if self.dropout and self.training else features
+
+
+def _refuse_directed(adjacent: Tensor, layout: PairLayout) -> None:
+    message = "edge_index is directed: an edge lacks its reverse. Add the reverse edges, or set directed=True"
+    symmetric = (adjacent == pair_transpose(adjacent, layout)).all()
+    if torch.compiler.is_compiling():
+        torch._assert_async(symmetric, message)
+    elif not symmetric:
+        raise ValueError(message)

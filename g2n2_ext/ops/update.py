@@ -1,0 +1,154 @@
+"""The fused update: projections, Hadamard product, diagonal term, matrix product and MLP."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from g2n2_ext.backends.contract import NORM_EPS, Kernels, Saved, UpdateWeights
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.ops.plan import Plan, free_size
+from g2n2_ext.ops.products import pair_matmul
+from g2n2_ext.ops.registry import PairOp
+
+MAX_FUSED_HIDDEN = 512  # wider maps are bound by their GEMMs, which the libraries do well
+
+
+def pair_update(
+    pairs: Tensor,
+    layout: PairLayout,
+    hidden: Tensor,
+    norm_scale: Tensor,
+    norm_shift: Tensor,
+    output: Tensor,
+    *,
+    hadamard: tuple[Tensor, Tensor] | None = None,
+    product: tuple[Tensor, Tensor] | None = None,
+    x: Tensor | None = None,
+    lift: Tensor | None = None,
+) -> Tensor:
+    """`MLP[pairs, L1(pairs) ⊙ L2(pairs), diag(L5(x)), L3(pairs) · L4(pairs)]`, from `[P, C]` to `[P, O]`.
+
+    The MLP is Linear, LayerNorm, GELU, Linear, with no biases. Each term after the first is optional.
+
+    Args:
+        hidden: `[H, joined width]`, with columns for the terms that are present, in the order above.
+        norm_scale, norm_shift: `[H]`, LayerNorm's weight and bias.
+        output: `[O, H]`.
+        hadamard: L1 and L2, each `[C, C]`.
+        product: L3 and L4, each `[C, C]`.
+        x, lift: node features `[N, D]`, and L5, `[F, D]`.
+    """
+    if (x is None) != (lift is None):
+        raise ValueError("x and lift make the diagonal term together: give both or neither")
+    for name, term in (("hadamard", hadamard), ("product", product)):
+        if term is not None and not (len(term) == 2 and all(isinstance(weight, Tensor) for weight in term)):
+            raise TypeError(f"{name} must be two tensors, the weights of its left and right operand")
+    plan = Plan(layout, {"pairs": pairs}, {} if x is None else {"x": x})
+    terms = (*(hadamard or (None, None)), *(product or (None, None)), lift)
+    return planned_update(plan, pairs, x, UpdateWeights(hidden, norm_scale, norm_shift, output, *terms), layout, True)
+
+
+def node_update(
+    x: Tensor, layout: PairLayout, hidden: Tensor, norm_scale: Tensor, norm_shift: Tensor, output: Tensor
+) -> Tensor:
+    """The MLP of `pair_update` on node features, from `[N, D]` to `[N, O]`."""
+    weights = UpdateWeights(hidden, norm_scale, norm_shift, output)
+    return planned_update(Plan(layout, {}, {"x": x}), x, None, weights, layout, False)
+
+
+def planned_update(
+    plan: Plan, rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout, of_pairs: bool
+) -> Tensor:
+    check_update_weights(plan, weights, rows.shape[1], 0 if x is None else x.shape[1])
+    if not is_fused(plan, weights):
+        return composed_update(rows, x, weights, layout, of_pairs)
+    tensors = [plan.feature(rows), None if x is None else plan.feature(x), *map(plan.weight, weights)]
+    return plan.result(UPDATE(plan.backend, layout, *tensors, of_pairs, needs_backward(tensors))[0])
+
+
+def composed_update(rows: Tensor, x: Tensor | None, w: UpdateWeights, layout: PairLayout, of_pairs: bool) -> Tensor:
+    """The update from separate ops: the reference, and the path for wide layers and second derivatives."""
+    mask = layout.mask_pairs if of_pairs else layout.mask_nodes
+    rows = mask(rows)
+    terms = [rows]
+    if w.hadamard_left is not None and w.hadamard_right is not None:
+        terms.append(F.linear(rows, w.hadamard_left) * F.linear(rows, w.hadamard_right))
+    lifted_from = len(terms) * rows.shape[1]
+    if w.product_left is not None and w.product_right is not None:
+        terms.append(pair_matmul(F.linear(rows, w.product_left), F.linear(rows, w.product_right), layout))
+    if x is None or w.lift is None:
+        hidden = F.linear(torch.cat(terms, 1), w.hidden)
+    else:  # the diagonal term touches N rows, not P
+        before, on_lifted, after = w.hidden.tensor_split([lifted_from, lifted_from + w.lift.shape[0]], 1)
+        lifted = F.linear(F.linear(layout.mask_nodes(x), w.lift), on_lifted)
+        hidden = F.linear(torch.cat(terms, 1), torch.cat([before, after], 1)).index_add(0, layout.diagonal, lifted)
+    normed = F.layer_norm(hidden, hidden.shape[1:], w.norm_scale, w.norm_shift, NORM_EPS)
+    return mask(F.linear(F.gelu(normed), w.output))
+
+
+def check_update_weights(plan: Plan, w: UpdateWeights, channels: int, node_channels: int, prefix: str = "") -> None:
+    width, outputs = free_size(f"{prefix}hidden", w.hidden), free_size(f"{prefix}output", w.output)
+    lifted = 0 if w.lift is None else free_size("lift", w.lift)
+    joined = channels * (1 + (w.hadamard_left is not None) + (w.product_left is not None)) + lifted
+    for name, vector in (("norm_scale", w.norm_scale), ("norm_shift", w.norm_shift)):
+        free_size(prefix + name, vector, dims=1)
+    square = (channels, channels)
+    shapes = ((width, joined), (width,), (width,), (outputs, width), *[square] * 4, (lifted, node_channels))
+    plan.check_weights(
+        {prefix + name: entry for name, entry in zip(w._fields, zip(w, shapes, strict=True), strict=True)}
+    )
+
+
+def is_fused(plan: Plan, weights: UpdateWeights) -> bool:
+    return plan.backend != "reference" and max(*weights.hidden.shape, weights.output.shape[0]) <= MAX_FUSED_HIDDEN
+
+
+def needs_backward(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+
+
+def _run(kernels: Kernels, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    weights, (of_pairs, keep) = UpdateWeights(*rest[:-2]), rest[-2:]
+    saved = Saved.empty(rows, weights, keep)
+    return kernels.update(rows, x, weights, saved, layout, of_pairs), *saved
+
+
+def _fake(layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    weights = UpdateWeights(*rest[:-2])
+    return rows.new_empty(rows.shape[0], weights.output.shape[0]), *Saved.empty(rows, weights, rest[-1])
+
+
+def _run_backward(
+    kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Any
+) -> list[Tensor]:  # one for each argument of the update that is not None
+    saved, (rows, x), weights, of_pairs = Saved(*rest[:3]), rest[3:5], UpdateWeights(*rest[5:-1]), rest[-1]
+    grad_rows, grad_x, grad_weights = kernels.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
+    return [found for found in (grad_rows, grad_x, *grad_weights) if found is not None]
+
+
+def _backward(
+    backend: str, layout: PairLayout, grads: Sequence[Tensor], arguments: list, saved: tuple, needed: Sequence[bool]
+) -> list[Tensor | None]:
+    found = iter(UPDATE_BACKWARD(backend, layout, *grads, *saved, *arguments[:-1]))
+    return [None if argument is None else next(found) for argument in arguments[:-2]]
+
+
+_TENSORS = "Tensor rows, Tensor? x, " + ", ".join(
+    f"Tensor{'?' if name in UpdateWeights._field_defaults else ''} {name}" for name in UpdateWeights._fields
+)
+UPDATE = PairOp("update", f"{_TENSORS}, bool of_pairs, bool keep", "(Tensor, Tensor, Tensor, Tensor)", _run, _fake)
+UPDATE_BACKWARD = PairOp(
+    "update_backward",
+    f"Tensor grad, Tensor saved_hidden, Tensor statistics, Tensor product, {_TENSORS}, bool of_pairs",
+    "Tensor[]",
+    _run_backward,
+    fake=lambda layout, *rest: [tensor.new_empty(tensor.shape) for tensor in rest[4:-1] if tensor is not None],
+)
+UPDATE.register_backward(
+    _backward,
+    composed=lambda layout, rows, x, *rest: composed_update(rows, x, UpdateWeights(*rest[:-2]), layout, rest[-2]),
+    keep=lambda results: results[1:],
+)
