@@ -75,7 +75,7 @@ struct BlockTable {
   void (*at[2][PANEL_VECTORS][MOST_BLOCK_ROWS])(Panel&, Index) = {};
 
   template <int... I>
-  constexpr BlockTable(std::integer_sequence<int, I...>) {
+  constexpr BlockTable(Sequence<I...>) {
     (add<I / MOST_BLOCK_ROWS + 1, I % MOST_BLOCK_ROWS + 1>(), ...);
   }
 
@@ -88,7 +88,7 @@ struct BlockTable {
   }
 };
 
-constexpr BlockTable BLOCKS(std::make_integer_sequence<int, PANEL_VECTORS * MOST_BLOCK_ROWS>{});
+constexpr BlockTable BLOCKS(up_to<PANEL_VECTORS * MOST_BLOCK_ROWS>);
 
 // Blocks are of nearly equal height: one of a row or two would leave the FMA units waiting.
 G2N2_INLINE void multiply_panel(Panel& panel, unsigned rows) {

@@ -84,9 +84,14 @@ G2N2_INLINE Vec at_least(Vec value, Vec bound) { return bound > value ? bound : 
 G2N2_INLINE Vec at_most(Vec value, Vec bound) { return bound < value ? bound : value; }
 #endif
 
+template <int... I>
+using Sequence = std::integer_sequence<int, I...>;
+template <int COUNT>
+constexpr auto up_to = std::make_integer_sequence<int, COUNT>();
+
 // Lane i of the result is lane Pattern::at(i) of a and b joined.
 template <class Pattern, int... LANE>
-G2N2_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, LANE...>) {
+G2N2_INLINE Vec shuffle(Vec a, Vec b, Sequence<LANE...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Pattern::at(LANE)...);
 #else
@@ -105,9 +110,8 @@ struct Zip {
 
 template <int PIECE, int SPAN = 2 * PIECE>
 G2N2_INLINE void zip(Vec& a, Vec& b) {
-  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
-  const Vec lower = shuffle<Zip<PIECE, SPAN, false>>(a, b, lanes);
-  b = shuffle<Zip<PIECE, SPAN, true>>(a, b, lanes);
+  const Vec lower = shuffle<Zip<PIECE, SPAN, false>>(a, b, up_to<LANES>);
+  b = shuffle<Zip<PIECE, SPAN, true>>(a, b, up_to<LANES>);
   a = lower;
 }
 

@@ -49,6 +49,53 @@ void transpose_blocks(Index rows, Index columns, ConstMatrix in, Matrix out, boo
   }
 }
 
+// LANES gapless rows of WIDTH numbers fill WIDTH vectors, and so does their transpose. This is the shuffle that takes
+// what vector TARGET of one needs from vector SOURCE of the other.
+template <int WIDTH, bool TO_ROWS, int TARGET, int SOURCE>
+struct Regroup {
+  static constexpr unsigned at(int lane) {
+    const int place = TARGET * LANES + lane;
+    const int from = TO_ROWS ? place % WIDTH * LANES + place / WIDTH : lane * WIDTH + TARGET;
+    return from / LANES == SOURCE ? LANES + from % LANES : SOURCE == 1 && from < LANES ? from : lane;
+  }
+};
+
+template <int WIDTH, bool TO_ROWS, int TARGET, int... I>
+G2N2_INLINE Vec regroup(const Vec (&vectors)[WIDTH], Sequence<I...>) {
+  Vec result = vectors[0];
+  ((result = shuffle<Regroup<WIDTH, TO_ROWS, TARGET, I + 1>>(result, vectors[I + 1], up_to<LANES>)), ...);
+  return result;
+}
+
+template <int WIDTH, bool TO_ROWS, int... I>
+G2N2_INLINE void transpose_narrow(Index count, ConstMatrix in, Matrix out, Sequence<I...>) {
+  for (Index at = 0; at < count; at += LANES) {
+    const Vec vectors[] = {load(TO_ROWS ? in[I] + at : in.data + at * WIDTH + I * LANES)...};
+    (store(TO_ROWS ? out.data + at * WIDTH + I * LANES : out[I] + at,
+           regroup<WIDTH, TO_ROWS, I>(vectors, up_to<WIDTH - 1>)), ...);
+  }
+}
+
+constexpr int NARROW = LANES == 16 ? 7 : 4;  // wider rows take fewer shuffles as squares
+
+template <bool TO_ROWS, int... I>
+void transpose_narrow(Index count, Index width, ConstMatrix in, Matrix out, Sequence<I...>) {
+  ((width == I + 1 ? transpose_narrow<I + 1, TO_ROWS>(count, in, out, up_to<I + 1>) : void()), ...);
+}
+
+void transpose_any(Index rows, Index columns, ConstMatrix in, Matrix out, bool padded) {
+  if (columns <= NARROW && in.stride == columns && rows >= LANES) {
+    const Index whole = rows / LANES * LANES;
+    transpose_narrow<false>(whole, columns, in, out, up_to<NARROW>);
+    rows -= whole, in = in.from(whole), out = out.from(0, whole);
+  } else if (rows <= NARROW && out.stride == rows && columns >= LANES && !padded) {
+    const Index whole = columns / LANES * LANES;
+    transpose_narrow<true>(whole, rows, in, out, up_to<NARROW>);
+    columns -= whole, in = in.from(0, whole), out = out.from(whole);
+  }
+  transpose_blocks(rows, columns, in, out, padded);
+}
+
 // Lane i of the result is the sum of the lanes of vectors[i].
 template <int COUNT = LANES>
 G2N2_INLINE Vec sum_each(Vec (&vectors)[LANES]) {
@@ -66,11 +113,11 @@ G2N2_INLINE Vec sum_each(Vec (&vectors)[LANES]) {
 }  // namespace
 
 void transpose(Index rows, Index columns, ConstMatrix in, Matrix out) {
-  transpose_blocks(rows, columns, in, out, false);
+  transpose_any(rows, columns, in, out, false);
 }
 
 void transpose_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
-  transpose_blocks(rows, columns, in, out, true);
+  transpose_any(rows, columns, in, out, true);
 }
 
 void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix out) {

@@ -208,7 +208,7 @@ def check_all(kernels, batch, channels, width, outputs):
 
 
 @pytest.mark.parametrize(
-    "widths", [(1, 1, 1), (2, 3, 4), (4, 2, 7), (7, 6, 16), (16, 17, 3), (29, 32, 33), (80, 9, 70)]
+    "widths", [(1, 1, 1), (2, 3, 4), (3, 5, 5), (4, 2, 7), (7, 6, 16), (16, 17, 3), (29, 32, 33), (80, 9, 70)]
 )
 def test_widths(kernels, widths):
     check_all(kernels, Batch(MIXED), *widths)
