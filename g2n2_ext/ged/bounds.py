@@ -10,7 +10,7 @@ from torch import Tensor
 
 from g2n2_ext.ged.costs import EditCosts, Prices
 from g2n2_ext.ged.multistart import ROUNDING, default_starts, refine
-from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, name_graphs, segment_owners
+from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs, segment_owners
 from g2n2_ext.ged.problem import EditProblems
 from g2n2_ext.layout import Device
 
@@ -57,8 +57,7 @@ def edit_distance(
         result.lower, result.upper, result.mappings   # [1.], [1.], [{0: 0, 1: 1, 2: 2, 3: 3}]
     """
     named_gs, named_hs = name_graphs(gs, "gs"), name_graphs(hs, "hs")
-    if len(named_gs) != len(named_hs):
-        raise ValueError(f"gs and hs must have the same length, not {len(named_gs)} and {len(named_hs)}")
+    check_same_length(named_gs, named_hs)
     if starts is not None and starts < 0:
         raise ValueError(f"starts must be at least 0, not {starts}")
     costs, device = costs or EditCosts(), torch.device("cpu" if device is None else device)

@@ -54,3 +54,20 @@ def plant_edits(
     shuffled.add_nodes_from((position, copy.nodes[node]) for node, position in place.items())
     shuffled.add_edges_from(sorted((*sorted((place[u], place[v])), data) for u, v, data in copy.edges(data=True)))
     return shuffled, {node: place.get(name) for node, name in names.items()}
+
+
+def training_graphs(count: int, rng: random.Random, node_label: Hashable = None) -> list[nx.Graph]:
+    """Graphs of about 3 to 12 nodes: molecule-like ones, random ones of any density, and near copies of both."""
+    graphs: list[nx.Graph] = []
+    for number in range(count):
+        graph = molecule_like(rng.randint(3, 12), rng)
+        if number % 3 == 1:
+            graph.add_edges_from(nx.gnp_random_graph(len(graph), rng.random() ** 2, seed=rng).edges)
+        elif number % 3 == 2:
+            graph = plant_edits(rng.choice(graphs), rng.randint(1, 3), rng)[0]
+        graphs.append(graph)
+    for graph in graphs:
+        for _, data in graph.nodes(data=True):
+            label = data.pop("label")
+            data.update({} if node_label is None else {node_label: label})
+    return graphs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from g2n2_ext import linear_assignment
+from g2n2_ext.ops.assignment import linear_assignment
 
 TOLERANCE = 1e-3  # costs arrive in units of the cheapest edit
 

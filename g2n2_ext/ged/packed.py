@@ -1,6 +1,6 @@
 """networkx graphs as flat tensors, from which any batch is cut without a Python loop."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -39,6 +39,11 @@ def name_graphs(graphs: Iterable[nx.Graph], name: str) -> list[tuple[str, nx.Gra
     if isinstance(graphs, nx.Graph):
         raise TypeError(f"{name} must be a list of graphs; put a single graph in a list")
     return [(f"{name}[{position}]", graph) for position, graph in enumerate(graphs)]
+
+
+def check_same_length(gs: Sized, hs: Sized) -> None:
+    if len(gs) != len(hs):
+        raise ValueError(f"gs and hs must have the same length, not {len(gs)} and {len(hs)}")
 
 
 def node_labels(graph: nx.Graph, key: Hashable, name: str) -> dict[Hashable, Hashable]:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from g2n2_ext import linear_assignment
 from g2n2_ext.ged.costs import Prices
 from g2n2_ext.ged.packed import PackedGraphs
+from g2n2_ext.ops.assignment import linear_assignment
 
 
 class EditProblems:

@@ -1,0 +1,106 @@
+"""GNOME on networkx graphs: a model together with the labels it knows."""
+
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import networkx as nx
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+
+from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.nn.gnome import GNOME
+from g2n2_ext.ops.matching import matching_cdist, matching_distance
+
+GRAPHS_A_BATCH = 256
+
+
+class LearnedDistance(nn.Module):
+    """Turns labels into features and hands them to a `GNOME`. `train.gnome` fits, saves and loads one.
+
+    A node's features are its one-hot label and the chances that random walks of 2 to `walk_steps + 1` steps return
+    to it. `options` go to `GNOME`.
+    """
+
+    def __init__(
+        self,
+        node_label: Hashable = None,
+        node_values: Sequence[Hashable] = (None,),
+        edge_label: Hashable = None,
+        edge_values: Sequence[Hashable] = (None,),
+        walk_steps: int = 11,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.arguments = options | {
+            "node_label": node_label,
+            "node_values": list(node_values),
+            "edge_label": edge_label,
+            "edge_values": list(edge_values),
+            "walk_steps": walk_steps,
+        }
+        self.nodes, self.edges = Vocabulary(node_label, node_values), Vocabulary(edge_label, edge_values)
+        self.walk_steps = walk_steps
+        edge_dim = None if edge_label is None else len(edge_values)
+        self.gnome = GNOME(len(node_values) + walk_steps, edge_dim=edge_dim, **options)
+
+    @classmethod
+    def for_graphs(
+        cls, graphs: Iterable[nx.Graph], node_label: Hashable = None, edge_label: Hashable = None, **options: Any
+    ) -> Self:
+        """An untrained model that knows the labels of these graphs."""
+        nodes, edges = Vocabulary(node_label), Vocabulary(edge_label)
+        PackedGraphs.from_networkx(name_graphs(graphs, "graphs"), nodes, edges)
+        return cls(node_label, list(nodes.numbers) or [None], edge_label, list(edges.numbers) or [None], **options)
+
+    def features(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> PackedGraphs:
+        """The graphs as `GNOME` reads them, on its device."""
+        packed = PackedGraphs.from_networkx(name_graphs(graphs, name), self.nodes, self.edges)
+        weight = next(self.parameters())
+        labels = nn.functional.one_hot(packed.x, len(self.nodes.numbers))
+        x = torch.cat([labels, return_probabilities(packed, self.walk_steps)], dim=1)
+        edge_attr = nn.functional.one_hot(packed.edge_attr, len(self.edges.numbers))
+        return replace(packed, x=x.to(weight.dtype), edge_attr=edge_attr.to(weight.dtype)).to(weight.device)
+
+    def precise_copy(self) -> Self:
+        """A snapshot for `embed` to use as it is."""
+        return copy.deepcopy(self).double().eval()
+
+    @torch.no_grad()
+    def embed(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> tuple[Tensor, PairLayout]:
+        """Node embeddings `[N, D]` in float32, and their layout.
+
+        They are computed in float64, so that batch mates and node order leave no trace and copies are at 0.
+        """
+        is_precise = not self.training and next(self.parameters()).dtype == torch.float64
+        model = self if is_precise else self.precise_copy()
+        packed = model.features(graphs, name)
+        batches = torch.arange(len(packed), device=packed.ptr.device).split(GRAPHS_A_BATCH)
+        embeddings = [model.gnome.embed(packed.select(batch))[0].float() for batch in batches]
+        return torch.cat(embeddings), PairLayout.from_ptr(packed.ptr)
+
+    def forward(self, gs: Sequence[nx.Graph], hs: Sequence[nx.Graph]) -> Tensor:
+        """`[B]`, the predicted distance of each `gs[b]` to `hs[b]`."""
+        check_same_length(gs, hs)
+        return matching_distance(*self.embed(gs, "gs"), *self.embed(hs, "hs"), p=self.gnome.p)
+
+    def cdist(self, gs: Sequence[nx.Graph], hs: Sequence[nx.Graph]) -> Tensor:
+        """`[len(gs), len(hs)]`, the predicted distance of every pair."""
+        return matching_cdist(*self.embed(gs, "gs"), *self.embed(hs, "hs"), p=self.gnome.p)
+
+
+def return_probabilities(graphs: PackedGraphs, steps: int) -> Tensor:
+    """`[N, steps]` float64: the diagonals of (D⁻¹A)², (D⁻¹A)³, … A walk of one step returns by self-loops only."""
+    source, target = graphs.edge_index.numpy()
+    count = len(graphs.x)
+    weights = 1 / np.bincount(source, minlength=count)[source]
+    power = walk = scipy.sparse.csr_array((weights, (source, target)), shape=(count, count))
+    returns = np.zeros((count, steps))
+    for step in range(steps):
+        power = power @ walk
+        returns[:, step] = power.diagonal()
+    return torch.from_numpy(returns)

@@ -1,0 +1,67 @@
+import random
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+
+from g2n2_ext.ged import GraphIndex, LearnedDistance
+from g2n2_ext.ged.generate import plant_edits, training_graphs
+
+GRAPHS = training_graphs(150, random.Random(0), "label")
+GRAPHS += [nx.Graph(), *GRAPHS[:5], *(plant_edits(GRAPHS[0], 0, random.Random(seed))[0] for seed in range(40))]
+
+
+def small_model(**options):
+    return LearnedDistance.for_graphs(GRAPHS, "label", hidden_channels=16, num_layers=2, **options)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_searches_equal_a_full_scan(p, device):
+    index = GraphIndex(small_model(p=p).to(device), GRAPHS)
+    for query in [GRAPHS[0], GRAPHS[7], nx.Graph(), *training_graphs(4, random.Random(1), "label")]:
+        distances, order = index.scan(query).sort(stable=True)
+        for k in 1, 10, 45, 1000:
+            found = index.nearest(query, k)
+            assert torch.equal(found.indices, order[:k]) and torch.equal(found.distances, distances[:k])
+        for radius in 0, distances[3].item(), distances[60].item(), float("inf"):
+            assert torch.equal(index.within(query, radius).indices, order[distances <= radius])
+        assert index.nearest(query).matched < len(GRAPHS) / 2
+
+
+def test_an_empty_collection_has_no_neighbours():
+    assert GraphIndex(small_model(), []).nearest(GRAPHS[0]).indices.tolist() == []
+
+
+def test_a_graph_is_at_exactly_zero_from_itself():
+    model = small_model()
+    index = GraphIndex(model, GRAPHS)
+    assert not model(GRAPHS, GRAPHS).any()
+    assert not model.cdist(GRAPHS[5:9], GRAPHS).diagonal(5).any()
+    assert all(position in index.within(GRAPHS[position], 0).indices for position in range(20))
+
+
+def test_features_are_labels_and_return_probabilities():
+    graph = nx.Graph([("a", "b"), ("b", "c"), ("c", "c")])
+    graph.add_node("alone")
+    nx.set_node_attributes(graph, {"a": "N", "b": "C", "c": "N", "alone": "C"}, "atom")
+    x = LearnedDistance("atom", ["C", "N"], walk_steps=3).features([nx.Graph(), graph]).x
+    walk = np.array([[0, 1, 0, 0], [0.5, 0, 0.5, 0], [0, 0.5, 0.5, 0], [0, 0, 0, 0]])
+    assert x[:, :2].argmax(1).tolist() == [1, 0, 1, 0]
+    assert x[:, 2:].T.tolist() == [np.linalg.matrix_power(walk, k).diagonal().tolist() for k in (2, 3, 4)]
+
+
+def test_bad_input_is_named():
+    model, unseen = small_model(), nx.Graph()
+    unseen.add_node(0, label="Xe")
+    index = GraphIndex(model, GRAPHS[:3])
+    for call, message in [
+        (lambda: index.nearest(unseen), "'Xe', which was not seen in training"),
+        (lambda: index.nearest(nx.path_graph(1)), "no label 'label'"),
+        (lambda: index.nearest(nx.DiGraph()), "directed"),
+        (lambda: index.nearest(GRAPHS[0], 0), "k must"),
+        (lambda: index.within(GRAPHS[0], float("nan")), "radius must"),
+        (lambda: model(GRAPHS[:2], GRAPHS[:3]), "same length"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
