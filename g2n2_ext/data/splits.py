@@ -1,0 +1,29 @@
+"""Seeded, stratified splits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from g2n2_ext.data.graphs import Graphs
+
+
+class Split(NamedTuple):
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+
+
+def split_graphs(graphs: Graphs, seed: int, fold: int = 0, folds: int = 10) -> Split:
+    """One fold to test on, and a ninth of the rest to validate on: 80/10/10 by default.
+
+    Under one seed the folds' test sets hold every graph once.
+    """
+    if len(graphs) < 4:
+        raise ValueError(f"{graphs.name} has {len(graphs)} graphs, and training, validating and testing need 4 or more")
+    order = np.random.default_rng(seed).permutation(len(graphs))
+    if graphs.classes is not None:  # taking every k-th of a list sorted by class keeps the classes' shares
+        order = order[np.argsort(graphs.classes.numpy()[order], kind="stable")]
+    tested = slice(fold, None, folds)
+    rest = np.delete(order, tested)
+    validated = slice(min(4, len(rest) // 2), None, 9)
+    return Split(np.sort(np.delete(rest, validated)), np.sort(rest[validated]), np.sort(order[tested]))
