@@ -1,0 +1,41 @@
+"""`g2n2 predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from g2n2_ext.cli.train import DATA_HELP, DeviceOption, RootOption
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A model.pt from `g2n2 train`, or its folder.")],
+    data: Annotated[str, typer.Argument(help=DATA_HELP)],
+    out: Annotated[Path | None, typer.Option(help="The CSV file to write.", show_default="standard output")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    device: DeviceOption = None,
+    data_root: RootOption = None,
+) -> None:
+    """Predict each graph's class or targets, as CSV."""
+    from g2n2_ext.cli.progress import plain_console, show
+    from g2n2_ext.train import predict as prediction
+    from g2n2_ext.train.checkpoint import Checkpoint
+    from g2n2_ext.train.files import write_atomically
+    from g2n2_ext.train.ranks import choose_device
+    from g2n2_ext.train.run import MODEL
+    from g2n2_ext.train.sources import load_graphs
+
+    if out and out.exists() and not overwrite:
+        raise ValueError(f"{out} exists: add --overwrite, or choose another --out")
+    checkpoint = Checkpoint.load(model / MODEL if model.is_dir() else model)
+    graphs = load_graphs(data, data_root)
+    predictions = prediction.predict(checkpoint, graphs, choose_device(device))
+    if out:
+        write_atomically(out, predictions.to_csv().encode())
+    else:
+        print(predictions.to_csv(), end="")
+    say, metric = plain_console(stderr=True).print, checkpoint.encoding.metric
+    say(f"{graphs.name}: {len(graphs):,} graphs; the model uses {checkpoint.encoding.describe_inputs()}")
+    if predictions.scores:
+        seen = ", which include its training graphs" if graphs.fingerprint() == checkpoint.fingerprint else ""
+        say(f"{metric} {show(metric, predictions.scores[metric])} on all of them{seen}")

@@ -1,0 +1,81 @@
+"""What `g2n2 train` prints."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from g2n2_ext.backends import backend_name
+from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
+
+
+def plain_console(**options: Any) -> Console:
+    """Names and paths come from users, so nothing printed is markup."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
+
+
+def show(metric: str, value: float) -> str:
+    return f"{value:.1%}" if metric == "accuracy" else f"{value:.4g}"
+
+
+class TrainingProgress(Observer):
+    """A line per epoch, and on a terminal a bar for the steps."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.bar = Progress(console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
+        self._task = self.bar.add_task("steps", total=None)
+        self._fold = 0
+
+    def started(self, fit: Fit) -> None:
+        settings, say = fit.settings, self.console.print
+        if not self._fold:
+            sizes, device = fit.graphs.sizes, fit.ranks.device
+            weights = sum(weight.numel() for weight in fit.trainer.model.parameters())
+            processes = f", {fit.ranks.count} processes" if fit.ranks.count > 1 else ""
+            say(f"data    {fit.graphs.name}: {len(sizes):,} graphs of {sizes.min()} to {sizes.max()} nodes")
+            say(f"inputs  {fit.encoding.describe_inputs()}")
+            say(f"task    {fit.encoding.describe_task()}")
+            say(f"model   {settings.model}, {settings.layers} layers of width {settings.width}, {weights:,} weights")
+            say(f"device  {device}, {backend_name(device, torch.float32)} back end{processes}")
+        self._fold += 1
+        parts = ", ".join(f"{len(graphs):,} {part}" for part, graphs in fit.split._asdict().items())
+        say(f"fold    {self._fold} of {settings.folds}: {parts}" if settings.folds else f"split   {parts}")
+        if fit.history:
+            say(f"resuming after epoch {len(fit.history)}")
+
+    def stepped(self, done: int, steps: int) -> None:
+        if done == 1:
+            self.bar.reset(self._task, total=steps)
+        self.bar.advance(self._task)
+
+    def finished_epoch(self, fit: Fit) -> None:
+        epoch, last, metric = len(fit.history), fit.history[-1], fit.encoding.metric
+        self.console.print(
+            f"epoch {epoch:>{len(str(fit.settings.epochs))}}/{fit.settings.epochs}"
+            f"  train loss {last['train_loss']:.4f}  valid loss {last['valid_loss']:.4f}"
+            f"  valid {metric} {show(metric, last[f'valid_{metric}'])}  {last['seconds']:.2f} s"
+            + "  *"
+            * (chosen_epoch(fit.history) == epoch)
+        )
+
+    def summarise(self, metrics: dict[str, Any], folder: Path) -> None:
+        metric, say = "accuracy" if "accuracy" in metrics["test"] else "mae", self.console.print
+
+        def figure(scores: dict[str, float], name: str = metric) -> str:
+            spread = scores.get(f"{name}_std")
+            return show(metric, scores[name]) + ("" if spread is None else f" ± {show(metric, spread)}")
+
+        if "folds" in metrics:
+            say(f"mean of {len(metrics['folds'])} folds, each at the epoch chosen on its validation data")
+        else:
+            say(f"epoch {metrics['chosen_epoch']} was best on validation data")
+        say(f"{metric}: " + ", ".join(f"{part} {figure(metrics[part])}" for part in ("train", "valid", "test")))
+        for target in metrics["data"]["targets"] if len(metrics["data"]["targets"]) > 1 else []:
+            say(f"  {target}: test {figure(metrics['test'], f'mae_{target}')}")
+        say(f"a constant guess gets {figure(metrics['constant_guess'])} on the test data")
+        for rule, scores in metrics.get("chosen_on_test_data", {}).items():
+            say(f"optimistic, chosen on test data ({rule.replace('_', ' ')}): {figure(scores)}")
+        say(f"saved in {folder}")

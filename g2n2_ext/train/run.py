@@ -1,0 +1,136 @@
+"""A run's folder: one split or several folds, started or resumed, with metrics and a learning curve."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from g2n2_ext.data import Graphs, split_graphs
+from g2n2_ext.train.checkpoint import Checkpoint
+from g2n2_ext.train.files import write_json
+from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
+from g2n2_ext.train.plots import learning_curve, save_figure
+from g2n2_ext.train.ranks import Ranks
+from g2n2_ext.train.settings import Settings
+
+MODEL, METRICS, CURVE = "model.pt", "metrics.json", "learning_curve.png"
+
+
+def default_folder(name: str, reuse: bool) -> Path:
+    """The first of runs/NAME, runs/NAME-2, ... that does not exist, or with `reuse` the one before it."""
+    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    taken = list(itertools.takewhile(Path.exists, folders))
+    if taken and reuse:
+        return taken[-1]
+    return Path("runs", f"{name}-{len(taken) + 1}" if taken else name)
+
+
+def earlier_checkpoints(folder: Path) -> list[Path]:
+    return [*folder.glob(MODEL), *sorted(folder.glob(f"fold-*/{MODEL}"))]
+
+
+def train_run(
+    graphs: Graphs,
+    settings: Settings,
+    folder: Path,
+    ranks: Ranks,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    max_folds: int | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """Train, fill `folder`, and return what `metrics.json` holds."""
+    if resume and overwrite:
+        raise ValueError("choose either --resume or --overwrite")
+    if max_folds and not settings.folds:
+        raise ValueError("--max-folds needs --folds")
+    if (settings.folds or 0) > len(graphs):
+        raise ValueError(f"{graphs.name} has only {len(graphs)} graphs for {settings.folds} folds")
+    paths = [folder / f"fold-{k + 1}" / MODEL for k in range(settings.folds or 0)][:max_folds] or [folder / MODEL]
+    checkpoints = earlier_checkpoints(folder)
+    reports = [path for path in (folder / METRICS, folder / CURVE) if path.exists()]
+    if reports and resume and not checkpoints:
+        raise ValueError(f"{folder} holds results but no {MODEL} to resume from")
+    if (checkpoints or reports) and not (resume or overwrite):
+        raise ValueError(f"{folder} holds an earlier run: add --resume or --overwrite, or choose another --out")
+    for path in checkpoints if resume else []:
+        _check_resumable(path, graphs, settings)
+    ranks.agree(None)  # nothing is written until every rank has looked
+
+    results = []
+    for fold, path in enumerate(paths):
+        split = split_graphs(graphs, settings.seed, fold, settings.folds or 10)
+        fit = Fit(graphs, split, settings, ranks, Checkpoint.load(path) if resume and path in checkpoints else None)
+        if ranks.leads:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if overwrite and not fold:  # the first checkpoint stays until its successor is whole
+                for stale in {*checkpoints, *reports} - {path}:
+                    stale.unlink()
+        results.append(fit.run(path, observer or Observer()))
+
+    metric = fit.encoding.metric
+    metrics: dict[str, Any] = (_over_folds(results, metric) if settings.folds else results[0]) | {
+        "data": {
+            "name": graphs.name,
+            "inputs": fit.encoding.describe_inputs(),
+            "classes": fit.encoding.classes,
+            "targets": fit.encoding.target_names,
+        },
+        "settings": dataclasses.asdict(settings),
+    }
+    if ranks.leads:
+        write_json(folder / METRICS, metrics)
+        _draw(folder / CURVE, f"{settings.model} on {graphs.name}", metrics["history"], metric)
+    return metrics
+
+
+def _check_resumable(path: Path, graphs: Graphs, settings: Settings) -> None:
+    earlier = Checkpoint.load(path)
+    if earlier.fingerprint != graphs.fingerprint():
+        raise ValueError(f"{path} was trained on other data than this {graphs.name}")
+    for name, before in vars(earlier.settings).items():
+        if name != "epochs" and before != (now := getattr(settings, name)):
+            change = "another grammar" if name == "grammar" else f"{name.replace('_', ' ')} {before}, not {now}"
+            raise ValueError(f"{path} was trained with {change}; on resuming, only the epochs can change")
+    if len(earlier.history) > settings.epochs:
+        raise ValueError(f"{path} has already trained {len(earlier.history)} epochs, more than {settings.epochs}")
+
+
+def _mean(records: list[dict[str, float]]) -> dict[str, float]:
+    return {name: float(np.mean([record[name] for record in records])) for name in records[0]}
+
+
+def _over_folds(results: list[dict[str, Any]], metric: str) -> dict[str, Any]:
+    """Means over the folds. `test` is at the epoch that each fold chose on its validation graphs."""
+
+    def spread(values: np.ndarray) -> dict[str, float]:
+        return {metric: float(values.mean()), f"{metric}_std": float(values.std())}
+
+    summary: dict[str, Any] = {
+        part: _mean([result[part] for result in results]) | spread(np.array([r[part][metric] for r in results]))
+        for part in ("train", "valid", "test", "constant_guess")
+    }
+    curves = np.array([[epoch[f"test_{metric}"] for epoch in result["history"]] for result in results])
+    best = np.argmax if metric == "accuracy" else np.argmin
+    return summary | {
+        "chosen_on_test_data": {
+            "best_epoch_of_mean_curve": spread(curves[:, best(curves.mean(0))]),
+            "best_epoch_of_each_fold": spread(curves[np.arange(len(curves)), best(curves, 1)]),
+        },
+        "history": [_mean(list(epochs)) for epochs in zip(*(result["history"] for result in results), strict=True)],
+        "folds": results,
+    }
+
+
+def _draw(path: Path, title: str, history: list[dict[str, float]], metric: str) -> None:
+    def series(name: str) -> list[float]:
+        return [epoch[name] for epoch in history]
+
+    panels = {
+        "loss": {"training": series("train_loss"), "validation": series("valid_loss")},
+        metric: {"validation": series(f"valid_{metric}")},
+    }
+    save_figure(learning_curve(title, panels, chosen_epoch(history)), path)

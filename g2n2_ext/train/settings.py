@@ -1,0 +1,54 @@
+"""Everything that decides a run's result, apart from the data."""
+
+import math
+from dataclasses import dataclass
+
+MODELS = ("g2n2", "ppgn", "grammar")
+REDUCTIONS = ("sum", "mean", "max")
+MAX_WIDTH, MAX_HEAD_WIDTH, MAX_LAYERS = 1024, 16_384, 64  # a G²N² layer has width³ weights
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = "g2n2"
+    grammar: str | None = None  # the text, for model="grammar"
+    layers: int = 3
+    width: int = 32
+    pair_width: int | None = None  # the same as `width` if None
+    head: tuple[int, ...] = (256, 128)
+    reduce: str = "mean"
+    epochs: int = 30
+    batch_size: int = 32
+    max_pairs: int = 2**19
+    learning_rate: float = 1e-3
+    decay: float = 0.9
+    patience: int = 4
+    seed: int = 0
+    folds: int | None = None
+    targets: tuple[str, ...] = ()  # of a regression; all of them if empty
+
+    def __post_init__(self) -> None:
+        for name, choices in (("model", MODELS), ("reduce", REDUCTIONS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        if (self.model == "grammar") != (self.grammar is not None):
+            raise ValueError("give either a model's name or a grammar")
+        ranges = [
+            ("layers", self.layers, 1, MAX_LAYERS),
+            ("width", self.width, 1, MAX_WIDTH),
+            ("pair width", self.pair_width, 1, MAX_WIDTH),
+            *(("a head width", width, 1, MAX_HEAD_WIDTH) for width in self.head),
+            ("epochs", self.epochs, 1, math.inf),
+            ("batch size", self.batch_size, 1, math.inf),
+            ("max pairs", self.max_pairs, 1, math.inf),
+            ("decay", self.decay, 0.01, 1),
+            ("patience", self.patience, 0, math.inf),
+            ("seed", self.seed, 0, 2**63 - 1),
+            ("folds", self.folds, 2, math.inf),
+        ]
+        for name, value, low, high in ranges:
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high:,}"
+                raise ValueError(f"{name} must be {allowed}, not {value}")
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning rate must be positive and finite, not {self.learning_rate}")

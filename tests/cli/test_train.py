@@ -1,0 +1,126 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from g2n2_ext import cli
+from g2n2_ext.train.checkpoint import Checkpoint
+from tests.graph_sets import LOOPBACK, random_graphs, write_tu
+
+SMALL = ["--layers", "1", "--width", "4", "--head", "8", "--device", "cpu"]
+ENVIRONMENT = {"PYTHONPATH": str(Path(cli.__file__).parents[2]), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+
+
+@pytest.fixture
+def g2n2(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that holds the data set `toy/`, and gives the exit message and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    write_tu(random_graphs([3, 5, 1, 6] * 10), tmp_path / "toy")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["g2n2", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or None, capsys.readouterr().out
+
+    return run
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def test_train_then_predict(g2n2):
+    error, printed = g2n2("train", "toy", "--epochs", 2, "--out", "[red]run", *SMALL)
+    assert error is None and "epoch 2/2" in printed and "saved in [red]run" in printed
+    assert "node labels (3 kinds, one-hot), node attributes (1, standardised), edge labels (2 kinds" in printed
+    assert sorted(os.listdir("[red]run")) == ["learning_curve.png", "metrics.json", "model.pt"]
+
+    error, printed = g2n2("predict", "[red]run/model.pt", "toy")
+    rows, truth = list(csv.DictReader(printed.splitlines())), Path("toy/toy_graph_labels.txt").read_text().split()
+    parts = [metrics("[red]run")[part] for part in ("train", "valid", "test")]
+    right = sum(row["class"] == label for row, label in zip(rows, truth, strict=True))
+    assert right == round(sum(part["accuracy"] * part["graphs"] for part in parts))
+
+    Path("toy/toy_graph_labels.txt").unlink()
+    assert g2n2("predict", "[red]run", "toy", "--out", "p.csv") == (None, "")
+    assert Path("p.csv").read_text() == printed
+    assert "p.csv exists" in g2n2("predict", "[red]run", "toy", "--out", "p.csv")[0]
+
+
+def test_names_default_folders_and_resuming_with_the_saved_settings(g2n2):
+    write_tu(random_graphs([4] * 12, regression=True, directed=True), Path("root/toy/raw"))
+    Path("toy").rename("elsewhere")
+    for _ in range(2):
+        error, printed = g2n2("train", "toy", "--data-root", "root", "--epochs", 1, "--target", "target_2", *SMALL)
+        assert error is None and "inputs  directed edges" in printed
+    assert g2n2("train", "toy", "--data-root", "root", "--epochs", 2, "--resume")[0] is None
+    assert [len(metrics(folder)["history"]) for folder in ("runs/toy", "runs/toy-2")] == [1, 2]
+    assert metrics("runs/toy-2")["data"]["targets"] == ["target_2"]
+
+
+def test_default_task(g2n2):
+    assert g2n2("train", "--epochs", 1, "--batch-size", 200, *SMALL)[0] is None
+    assert metrics("runs/cycles")["test"]["mae"] > 0 and "mae_6-cycles" in metrics("runs/cycles")["test"]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["train", "missing.zip"], "no file or folder 'missing.zip'"),
+        (["train", "toy/toy_A.txt"], "neither a folder nor an intact zip"),
+        (["train", "toy", "--model", "gcn"], "model must be one of"),
+        (["train", "toy", "--epochs", "0"], "epochs must be at least 1"),
+        (["train", "toy", "--width", "100000"], "width must be from 1 to"),
+        (["train", "toy", "--learning-rate", "nan"], "learning rate"),
+        (["train", "toy", "--head", "wide"], "--head must list widths"),
+        (["train", "toy", "--device", "cuda:99"], "no device 'cuda:99'"),
+        (["train", "toy", "--folds", "41"], "only 40 graphs"),
+        (["train", "toy", "--target", "mu"], "no target 'mu'"),
+        (["train", "toy", "--resume", "--overwrite"], "either"),
+        (["train", "toy", "--out", "toy/toy_A.txt"], "toy_A.txt"),
+        (["train", "toy", "--learning-rate", "1e30", "--batch-size", "4", *SMALL], "NaN"),
+        (["predict", "missing.pt", "toy"], "missing.pt"),
+        (["predict", "toy/toy_A.txt", "toy"], "not a g2n2 train checkpoint"),
+    ],
+)
+def test_bad_input_gets_one_line(g2n2, arguments, message):
+    error, _ = g2n2(*arguments)
+    assert message in error and "\n" not in error
+    assert not list(Path().rglob("model.pt"))
+
+
+def test_resume_after_a_kill(g2n2):
+    arguments = ["train", "toy", "--batch-size", "8", *SMALL]
+    command = [sys.executable, "-m", "g2n2_ext", *arguments, "--out", "killed", "--epochs", "100000"]
+    with subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
+        while not Path("killed/model.pt").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    epochs, threads = len(Checkpoint.load("killed/model.pt").history) + 2, torch.get_num_threads()
+    torch.set_num_threads(1)  # as in the killed process: sums are split by thread
+    try:
+        assert "resuming after epoch" in g2n2(*arguments, "--out", "killed", "--epochs", epochs, "--resume")[1]
+        assert g2n2(*arguments, "--out", "unbroken", "--epochs", epochs)[0] is None
+    finally:
+        torch.set_num_threads(threads)
+    resumed, unbroken = (Checkpoint.load(f"{name}/model.pt") for name in ("killed", "unbroken"))
+    torch.testing.assert_close((resumed.weights, resumed.trainer), (unbroken.weights, unbroken.trainer), rtol=0, atol=0)
+
+
+def test_torchrun(g2n2):
+    arguments = ["train", "toy", "--epochs", "2", "--max-pairs", "40", *SMALL]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *launcher, *rendezvous, "-m", "g2n2_ext", *arguments, "--out", "two"]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("2 processes") == 1
+    g2n2(*arguments, "--out", "one")
+    assert metrics("two")["test"] == pytest.approx(metrics("one")["test"], rel=1e-4)
