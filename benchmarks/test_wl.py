@@ -1,4 +1,4 @@
-"""k-WL beside networkx's 1-WL hash, from networkx graphs on both sides: `G2N2_DATA=... pytest benchmarks/test_wl.py`."""
+"""k-WL beside networkx's 1-WL hash, both from networkx graphs: `G2N2_DATA=... pytest benchmarks/test_wl.py`."""
 
 import functools
 import os

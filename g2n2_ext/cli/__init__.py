@@ -5,15 +5,19 @@ import sys
 import typer
 
 from g2n2_ext.cli.bench import bench
+from g2n2_ext.cli.grammar import grammar
 from g2n2_ext.cli.info import info
 from g2n2_ext.cli.predict import predict
 from g2n2_ext.cli.train import train
+from g2n2_ext.cli.wl import wl
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(predict)
 app.command()(bench)
 app.command()(info)
+app.command()(wl)
+app.add_typer(grammar, name="grammar")
 
 
 @app.callback()

@@ -5,6 +5,7 @@ import csv
 import re
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,6 +59,17 @@ def read_graph(path: str | PathLike[str], directed: bool = False) -> nx.Graph:
     if len(graphs) > 1:
         raise ValueError(f"{path} holds {len(graphs):,} graphs, but one is needed")
     return graphs[0]
+
+
+def read_collection(paths: Sequence[str | PathLike[str]], directed: bool = False) -> tuple[list[str], list[nx.Graph]]:
+    """Names and graphs from several files: `a.graphml` for a file's only graph, `b.g6#0` for the first of many."""
+    names, graphs = [], []
+    for path in paths:
+        found = read_graphs(path, directed)
+        prefix = str(path) if len(paths) > 1 else ""
+        names += [f"{prefix}#{place}" for place in range(len(found))] if len(found) > 1 else [str(path)]
+        graphs += found
+    return names, graphs
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:

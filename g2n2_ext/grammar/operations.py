@@ -21,7 +21,7 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
     "negate": torch.neg,
     "hadamard": torch.mul,
 }
-_POINTWISE |= {"scale": torch.mul, "divide": torch.div} | {name: getattr(torch, name) for name in FUNCTIONS}
+_POINTWISE |= {"scale": torch.mul, "divide": torch.div, **{name: getattr(torch, name) for name in FUNCTIONS}}
 
 
 def graph_of_rows(shape: Shape, layout: PairLayout) -> Tensor:
