@@ -2,7 +2,6 @@ import errno
 import json
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -23,7 +22,6 @@ from tests.graph_sets import random_graphs
 CPU = Ranks(torch.device("cpu"))
 SMALL = Settings(layers=2, width=16, head=(8,), epochs=4, batch_size=16, learning_rate=0.01, patience=0)
 SIZES = [3, 5, 1, 6, 4] * 10
-VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 
 
 class AfterEpoch(Observer):
