@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import io
 import math
+import re
 import tempfile
 import zipfile
 from collections.abc import Callable
@@ -138,7 +139,8 @@ def _parse(file: str, content: bytes, integers: bool, columns: int | None) -> Te
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: save it as UTF-8") from error
     separator = ";" if ";" in text else "," if "," in text else None
-    lines = [line.replace('"', "").strip().rstrip(",;") for line in text.splitlines()]
+    unquoted = re.sub(r'"([^",;\s]*)"', r"\1", text)  # but "1,000" is refused, not read as two numbers
+    lines = [line.strip().rstrip(",;") for line in unquoted.splitlines()]
     rows = [line for line in lines if line]
 
     def convert(rows: list[str], width: int) -> np.ndarray | None:
@@ -154,6 +156,7 @@ def _parse(file: str, content: bytes, integers: bool, columns: int | None) -> Te
     numbers = convert(rows, width)
     if numbers is None:
         number, line = next((n, line) for n, line in enumerate(lines, 1) if line and convert([line], width) is None)
-        expected = f"{width} {'integer' if integers else 'finite number'}{'s' * (width > 1)}"
+        kind = "integer" if integers else "finite number"
+        expected = f"{width} {kind}{'s' * (width > 1)}" if columns or line != rows[0] else f"only {kind}s"
         raise ValueError(f"{file}, line {number}: expected {expected}, found {line[:60]!r}")
     return torch.from_numpy(numbers.astype(np.int64) if integers else numbers)

@@ -43,6 +43,7 @@ def test_values(tmp_path):
         lambda text: "\n" + text.replace("\n", "\n \n"),
         lambda text: "\ufeff" + text,
         lambda text: text.rstrip(),
+        lambda text: text.replace("4\n", '"4"\n'),
         lambda text: text.replace(", ", "\t"),
         lambda text: text.replace(", ", "  "),
         lambda text: text.replace(", ", ";"),
@@ -116,7 +117,8 @@ def test_a_download_is_kept_whole_or_not_at_all(tmp_path, monkeypatch):
         ({"edge_labels": "1\n"}, "7 edges, but 1 rows of edge labels"),
         ({"node_attributes": "1\nnan\n"}, "line 2: expected 1 finite number"),
         ({"node_attributes": "1e300\n" * 7}, "not finite in float32"),
-        ({"node_attributes": "1,5; 2\n" * 7}, "line 1: expected 2 finite numbers"),
+        ({"node_attributes": "1,5; 2\n" * 7}, "line 1: expected only finite numbers"),
+        ({"node_attributes": '"1,000.5", 2\n' * 7}, "line 1: expected only finite numbers"),
     ],
 )
 def test_malformed(tmp_path, replaced, message):
