@@ -19,8 +19,8 @@ enum Status { kSolved, kInvalid, kInfeasible, kIntegerRange, kBadSize };
 enum Dtype { kFloat32, kFloat64, kInt64, kUInt64 };
 
 constexpr double kInf = std::numeric_limits<double>::infinity();
-// Path sums reach 4·n·max|c| with n ≤ 2¹⁴, so a matrix with a finite entry past kHuge is scaled, which is exact.
-constexpr double kHuge = 0x1p1000, kShrink = 0x1p-24;
+// Path sums and prices outgrow the entries, so a matrix with a finite entry past kHuge is scaled, which is exact.
+constexpr double kHuge = 0x1p960, kShrink = 0x1p-64;
 
 struct AssignmentBatch {
   const void* cost;  // [count, rows, cols]

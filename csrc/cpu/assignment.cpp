@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "assignment_solver.h"
+#include "assignment_threads.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {

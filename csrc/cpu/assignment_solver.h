@@ -2,11 +2,11 @@
 //
 // A column has a price, and a row pays cost + price for it. A matched row pays the least it can, so its edge is tight.
 // Rows first take their cheapest column if it is free; each remaining row then searches for the nearest free column.
+// On long rows, bids shorten the searches.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
 
 #include "assignment.h"
 #include "assignment_lanes.h"
@@ -17,17 +17,6 @@ namespace {
 constexpr int kBlock = 64;  // columns to a word of flags
 constexpr int kBlockVectors = kBlock / kLanes;
 constexpr int kMostInRegisters = kLanes == 8 ? 6 : 4;  // vectors to a row
-
-// Uninitialised memory for every thread. It is taken before threads start, as an exception must not leave one.
-class Arena {
- public:
-  Arena(size_t bytes, int threads) : share_((bytes + 127) / 128 * 128), memory_(new char[share_ * threads + 128]) {}
-  char* of_thread(int thread) const { return memory_.get() + (-uintptr_t(memory_.get()) & 127) + share_ * thread; }
-
- private:
-  size_t share_;
-  std::unique_ptr<char[]> memory_;
-};
 
 // The solver's arrays, for problems of up to `cols` columns.
 struct State {
@@ -69,10 +58,7 @@ class Solver {
   // Sums the chosen entries into `total`.
   G2N2_INLINE Status solve(double& total) {
     if (const Status status = start()) return status;
-    int waiting = match_cheapest();
-    for (int k = 0; k < waiting; ++k) {
-      if (!(Vectors ? search_in_registers(s_.waiting[k]) : search(s_.waiting[k]))) return kInfeasible;
-    }
+    if (!(Vectors ? match_short_rows() : match_long_rows())) return kInfeasible;
     double sum = 0;
     for (int j = 0; j < cols_; ++j)
       if (s_.row_of[j] >= 0) sum += row(s_.row_of[j])[j] * factor_;
@@ -159,6 +145,28 @@ class Solver {
 
   G2N2_INLINE Status start() { return find_minima() ? kSolved : inspect(); }
 
+  G2N2_INLINE bool match_short_rows() {
+    for (int k = 0, waiting = match_cheapest(); k < waiting; ++k)
+      if (!search_in_registers(s_.waiting[k])) return false;
+    return true;
+  }
+
+  bool match_long_rows() {
+    for (bool may_auction = rows_ == cols_;; may_auction = false) {
+      const int waiting = outbid(match_cheapest(may_auction ? 0 : -kInf));  // the column minima leave no cost below 0
+      int k = 0;
+      for (int64_t scans = 0; k < waiting; ++k) {
+        const int64_t length = search(s_.waiting[k]);
+        if (!length) return false;
+        scans += length;
+        // Searches get longer, so a forecast past 8 scans a row is several times the 25 or so that an auction takes.
+        if (may_auction && scans > 3 * rows_ && scans / (k + 1) * (waiting - k - 1) > 8 * rows_) break;
+      }
+      if (k == waiting) return true;
+      auction();
+    }
+  }
+
   // Sets each vector k of distances to update(k, entries of the row), and picks the nearest column, a free one if
   // there is a tie. No column can be nearer than `floor`, so a free one that is as near ends the pass.
   template <class Update>
@@ -214,10 +222,9 @@ class Solver {
   }
 
   // Gives each row its cheapest column if that is free. Returns how many rows are left waiting.
-  G2N2_INLINE int match_cheapest() {
+  G2N2_INLINE int match_cheapest(double floor = -kInf) {
     const Doubles factor = splat(factor_), *price = lanes(s_.price);
-    std::fill_n(s_.row_of, Vectors ? Vectors * kLanes : cols_, -1);
-    for (int b = 0; b < blocks(); ++b) s_.free[b] = ~uint64_t(0) >> std::max(0, (b + 1) * kBlock - cols_);
+    unmatch_all();
     int waiting = 0;
     if constexpr (Vectors) {
       uint64_t free = s_.free[0];
@@ -234,7 +241,6 @@ class Solver {
       s_.free[0] = free;
     } else {
       std::fill(s_.distance + cols_, s_.distance + blocks() * kBlock, kInf);
-      const double floor = rows_ == cols_ ? 0 : -kInf;
       for (int i = 0, open_block = 0; i < rows_; ++i) {
         while (!s_.free[open_block]) ++open_block;
         const Pick pick = sweep(row(i), floor, open_block, [&](int k, Doubles c) { return c * factor + price[k]; });
@@ -247,6 +253,82 @@ class Solver {
       }
     }
     return waiting;
+  }
+
+  // Row i's cheapest column, and in `margin` how much more its next one costs.
+  Pick two_cheapest(int i, double& margin) const {
+    const Doubles factor = splat(factor_), *price = lanes(s_.price);
+    const Pick pick = sweep(row(i), -kInf, 0, [&](int k, Doubles c) { return c * factor + price[k]; });
+    const int block = pick.column / kBlock;
+    Doubles next = s_.block_least[block] = splat(kInf);
+    for (int k = block * kBlockVectors; k < (block + 1) * kBlockVectors; ++k)
+      next = lesser(next, kLaneNumbers == pick.column - k * kLanes ? splat(kInf) : lanes(s_.distance)[k]);
+    for (int b = 0; b < blocks(); ++b) next = lesser(next, s_.block_least[b]);
+    margin = least(next)[0] - pick.distance;
+    return pick;
+  }
+
+  // A waiting row may take its cheapest column from another by raising the price by its margin, which shortens the
+  // searches. Near-ties would make such bids endless, so they have a budget. Returns how many rows still wait.
+  int outbid(int waiting) {
+    if (!waiting) return 0;
+    double limit = 0;  // a margin far above the entries in use leads to a gate, and would round the prices' digits away
+    for (int j = 0; j < cols_; ++j)
+      if (s_.row_of[j] >= 0) limit += (std::fabs(s_.price[j]) + std::fabs(s_.paid[j])) * (16.0 / rows_);
+    for (int budget = 2 * rows_, k = 0, tried = 0; budget && tried < waiting; --budget) {
+      k = k + 1 < waiting ? k + 1 : tried;  // waiting[:tried] are left to the searches
+      double margin;
+      const Pick pick = two_cheapest(s_.waiting[k], margin);
+      const bool raises = margin > 0 && margin <= limit;
+      if (!(pick.distance < kInf && (raises || pick.is_free))) {
+        std::swap(s_.waiting[k], s_.waiting[tried++]);
+        continue;
+      }
+      const int loser = s_.row_of[pick.column];
+      if (raises) s_.price[pick.column] += margin;
+      assign(pick.column, s_.waiting[k]);
+      if (pick.is_free) take(pick.column);
+      s_.waiting[k] = pick.is_free ? s_.waiting[--waiting] : loser;
+    }
+    return waiting;
+  }
+
+  // Brings the prices of a square problem near their final values, by an auction with ever smaller increments. Any
+  // prices are a right start, so nothing depends on how it ends. Increments are powers of two, to keep integers exact,
+  // and follow the prices found so far, since the costs' own range may be that of an unused gate.
+  void auction() {
+    const auto [lowest, highest] = std::minmax_element(s_.price, s_.price + cols_);
+    if (!(*highest > *lowest)) return;
+    const double first = std::ldexp(16.0, std::ilogb(*highest - *lowest));
+    for (double increment = first; increment > first / rows_ / rows_ * 16; increment /= 4) {
+      unmatch_all();
+      for (int i = 0; i < rows_; ++i) s_.waiting[i] = i;
+      for (int waiting = rows_, k = 0, budget = 16 * rows_; budget && waiting > rows_ / 32; --budget) {
+        k = k + 1 < waiting ? k + 1 : 0;
+        double margin;
+        const Pick pick = two_cheapest(s_.waiting[k], margin);
+        if (pick.distance == kInf) return;
+        s_.price[pick.column] += std::min(margin, first) + increment;
+        const int loser = std::exchange(s_.row_of[pick.column], s_.waiting[k]);
+        if (pick.is_free) take(pick.column);
+        s_.waiting[k] = pick.is_free ? s_.waiting[--waiting] : loser;
+      }
+    }
+    // Lower each price until some row finds the column cheapest, as the column minima did at the start.
+    const Doubles factor = splat(factor_);
+    Doubles* lowered = lanes(s_.paid);
+    std::fill_n(lowered, vectors(), splat(kInf));
+    for (int i = 0; i < rows_; ++i) {
+      double margin;
+      const double paid = two_cheapest(i, margin).distance;
+      along(row(i), 0, vectors(), [&](int k, Doubles c) { lowered[k] = lesser(c * factor - paid, lowered[k]); });
+    }
+    for (int j = 0; j < cols_; ++j) s_.price[j] = -s_.paid[j];
+  }
+
+  G2N2_INLINE void unmatch_all() {
+    std::fill_n(s_.row_of, Vectors ? Vectors * kLanes : cols_, -1);
+    for (int b = 0; b < blocks(); ++b) s_.free[b] = ~uint64_t(0) >> std::max(0, (b + 1) * kBlock - cols_);
   }
 
   G2N2_INLINE void take(int j) { s_.free[j / kBlock] ^= uint64_t(1) << j % kBlock; }
@@ -300,7 +382,8 @@ class Solver {
     return true;
   }
 
-  G2N2_INLINE bool search(int root) {
+  // The same search for long rows. Returns how many rows it read, or 0 if no free column is in reach.
+  int search(int root) {
     const Doubles factor = splat(factor_);
     Doubles *price = lanes(s_.price), *distance = lanes(s_.distance);
     Longs* previous = reinterpret_cast<Longs*>(s_.previous);
@@ -322,14 +405,14 @@ class Solver {
         return lesser(through, distance[k]);
       });
     }
-    if (pick.distance == kInf) return false;
+    if (pick.distance == kInf) return 0;
     for (int k = 0; k < settled; ++k) {
       const auto [j, old_price, settled_at] = s_.settled[k];
       s_.price[j] = old_price + (pick.distance - settled_at);
       s_.paid[j] += pick.distance - settled_at;
     }
     augment(root, pick.column);
-    return true;
+    return settled + 1;
   }
 
   const T* cost_;
@@ -345,26 +428,6 @@ Status solve(const T* cost, int64_t stride, int rows, int cols, double sign, con
   if constexpr (Vectors > kMostInRegisters) return Solver<T, 0>(cost, stride, rows, cols, sign, state).solve(total);
   else if (cols <= Vectors * kLanes) return Solver<T, Vectors>(cost, stride, rows, cols, sign, state).solve(total);
   else return solve<T, Vectors + 1>(cost, stride, rows, cols, sign, state, total);
-}
-
-// Runs work(item, the thread's memory) for each item. `effort` is roughly an item's count of matrix entries.
-template <class Work>
-void for_each_item(int64_t count, int64_t effort, size_t bytes, int threads, Work work) {
-  constexpr int64_t kWorthAThread = 8192;  // entries, which take a few times as long as waking one
-  const int64_t chunk = std::max<int64_t>(1, kWorthAThread / (effort + 32));
-  threads = int(std::clamp<int64_t>(count / chunk, 1, threads));
-  const Arena arena(bytes, threads);
-  if (threads == 1) {
-    for (int64_t item = 0; item < count; ++item) work(item, arena.of_thread(0));
-    return;
-  }
-  int started = 0;
-#pragma omp parallel num_threads(threads)
-  {
-    char* memory = arena.of_thread(__atomic_fetch_add(&started, 1, __ATOMIC_RELAXED));
-#pragma omp for schedule(dynamic, chunk) nowait
-    for (int64_t item = 0; item < count; ++item) work(item, memory);
-  }
 }
 
 }  // namespace

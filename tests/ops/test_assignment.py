@@ -89,6 +89,12 @@ def repeated_points(rng, shape):
     return np.abs(points[rng.integers(0, 6, shape[0]), None] - points[rng.integers(0, 6, shape[1])]).sum(-1)
 
 
+def gated_products(rng, shape, gate):
+    """Rows compete hard, some have one column only, and the diagonal avoids every gate."""
+    gated = (rng.random(shape) < 0.3) | (rng.random((shape[0], 1)) < 0.1)
+    return np.where(gated & (np.eye(*shape) == 0), gate, np.outer(*(on_grid(rng, size, 1024) for size in shape)))
+
+
 KINDS = {
     "uniform": on_grid,
     "negative": lambda rng, shape: (on_grid(rng, shape) - 0.75).astype("float32"),
@@ -98,6 +104,8 @@ KINDS = {
     "gated": lambda rng, shape: np.where(rng.random(shape) < 0.9, 1e9, on_grid(rng, shape, 2**12)).astype("float32"),
     "forbidden": lambda rng, shape: np.where(rng.random(shape) < 4 / (1 + max(shape)), on_grid(rng, shape), np.inf),
     "products": lambda rng, shape: np.outer(*(rng.permutation(size) for size in shape)).astype("float32"),
+    "unused_gates": lambda rng, shape: gated_products(rng, shape, 1e300),
+    "forbidden_products": lambda rng, shape: gated_products(rng, shape, np.inf),
     "low_rank": lambda rng, shape: on_grid(rng, (shape[0], 2), 256) @ on_grid(rng, (2, shape[1]), 256),
 }
 
@@ -115,11 +123,11 @@ def assert_matches_scipy(matrix, maximize, columns, total, status):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("longest", [32, 70, 200])
 def test_ragged_batches_match_scipy(solver, kind, longest):
-    if solver.emulated and longest > 70:
-        longest = 40  # the kernel is the same, and many short searches find more faults in a second
+    if solver.emulated:  # which is slow: one warp, two and three
+        longest = {32: 32, 70: 35, 200: 66}[longest]
     rng = np.random.default_rng(longest)
     for maximize in False, True:
-        sizes = rng.integers(1, longest + 1, (2 if solver.emulated else 16, 2)).tolist()
+        sizes = rng.integers(1, longest + 1, (1 if solver.emulated else 16, 2)).tolist()
         shapes = [*sizes, *[(rows, rows) for rows, _ in sizes], (longest, longest - maximize)]
         matrices = [torch.from_numpy(KINDS[kind](rng, shape) * (-1 if maximize else 1)) for shape in shapes]
         result = linear_assignment(*padded(matrices, longest, longest, solver.device), maximize, check=False)
@@ -140,6 +148,21 @@ def test_long_rows(solver, shape):
 def test_large_problems_match_scipy(device, kind, shape):
     matrix = torch.from_numpy(KINDS[kind](np.random.default_rng(0), shape))
     assert_matches_scipy(matrix, False, *linear_assignment(matrix.to(device), check=False))
+
+
+@pytest.mark.parametrize("size", [8, 150])
+def test_scaling_by_a_power_of_two_scales_the_total(device, size):
+    for kind in "negative", "products", "forbidden_products":
+        cost = torch.from_numpy(KINDS[kind](np.random.default_rng(0), (size, size))).double()
+        cost = (cost / 2 ** cost[cost.isfinite()].abs().sum().log2().ceil()).to(device)
+        for scale in 2.0**1023, 2.0**965, 2.0**-1000:
+            assert linear_assignment(cost * scale).total.item() == linear_assignment(cost).total.item() * scale
+
+
+def test_a_late_dead_end_is_found(device):
+    cost = torch.outer(*[torch.arange(200.0, device=device)] * 2)
+    cost[-20:, 19:] = math.inf
+    assert linear_assignment(cost, check=False).status == AssignmentStatus.INFEASIBLE
 
 
 @pytest.mark.parametrize("shape", [(5, 5), (3, 9), (9, 3), (70, 70), (40, 70)])

@@ -1,0 +1,43 @@
+// Shares the problems of a batch among threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+
+namespace g2n2::G2N2_ISA {
+namespace {
+
+// Uninitialised memory for every thread. It is taken before threads start, as an exception must not leave one.
+class Arena {
+ public:
+  Arena(size_t bytes, int threads) : share_((bytes + 127) / 128 * 128), memory_(new char[share_ * threads + 128]) {}
+  char* of_thread(int thread) const { return memory_.get() + (-uintptr_t(memory_.get()) & 127) + share_ * thread; }
+
+ private:
+  size_t share_;
+  std::unique_ptr<char[]> memory_;
+};
+
+// Runs work(item, the thread's memory) for each item. `effort` is roughly an item's count of matrix entries.
+template <class Work>
+void for_each_item(int64_t count, int64_t effort, size_t bytes, int threads, Work work) {
+  constexpr int64_t kWorthAThread = 8192;  // entries, which take a few times as long as waking one
+  const int64_t chunk = std::max<int64_t>(1, kWorthAThread / (effort + 32));
+  threads = int(std::clamp<int64_t>(count / chunk, 1, threads));
+  const Arena arena(bytes, threads);
+  if (threads == 1) {
+    for (int64_t item = 0; item < count; ++item) work(item, arena.of_thread(0));
+    return;
+  }
+  int started = 0;
+#pragma omp parallel num_threads(threads)
+  {
+    char* memory = arena.of_thread(__atomic_fetch_add(&started, 1, __ATOMIC_RELAXED));
+#pragma omp for schedule(dynamic, chunk) nowait
+    for (int64_t item = 0; item < count; ++item) work(item, memory);
+  }
+}
+
+}  // namespace
+}  // namespace g2n2::G2N2_ISA
