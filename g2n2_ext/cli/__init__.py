@@ -5,6 +5,7 @@ import sys
 import typer
 
 from g2n2_ext.cli.bench import bench
+from g2n2_ext.cli.ged import app as ged
 from g2n2_ext.cli.grammar import grammar
 from g2n2_ext.cli.info import info
 from g2n2_ext.cli.predict import predict
@@ -18,6 +19,7 @@ app.command()(bench)
 app.command()(info)
 app.command()(wl)
 app.add_typer(grammar, name="grammar")
+app.add_typer(ged, name="ged")
 
 
 @app.callback()

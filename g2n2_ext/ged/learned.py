@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs
-from g2n2_ext.layout import PairLayout
+from g2n2_ext.layout import MAX_NODES
 from g2n2_ext.nn.gnome import GNOME
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
 
-GRAPHS_A_BATCH = 256
+NODE_PAIRS_A_BATCH = 2**16
 
 
 class LearnedDistance(nn.Module):
@@ -59,7 +59,15 @@ class LearnedDistance(nn.Module):
 
     def features(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> PackedGraphs:
         """The graphs as `GNOME` reads them, on its device."""
+        return self._featurise(self._pack(graphs, name))
+
+    def _pack(self, graphs: Iterable[nx.Graph], name: str) -> PackedGraphs:
         packed = PackedGraphs.from_networkx(name_graphs(graphs, name), self.nodes, self.edges)
+        if len(packed) and (largest := int(packed.ptr.diff().max())) > MAX_NODES:
+            raise ValueError(f"{name} has a graph of {largest:,} nodes; the limit is {MAX_NODES:,}")
+        return packed
+
+    def _featurise(self, packed: PackedGraphs) -> PackedGraphs:
         weight = next(self.parameters())
         labels = nn.functional.one_hot(packed.x, len(self.nodes.numbers))
         x = torch.cat([labels, return_probabilities(packed, self.walk_steps)], dim=1)
@@ -71,17 +79,18 @@ class LearnedDistance(nn.Module):
         return copy.deepcopy(self).double().eval()
 
     @torch.no_grad()
-    def embed(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> tuple[Tensor, PairLayout]:
-        """Node embeddings `[N, D]` in float32, and their layout.
+    def embed(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> tuple[Tensor, Tensor]:
+        """Node embeddings `[N, D]` in float32, and `ptr`, each graph's first node.
 
         They are computed in float64, so that batch mates and node order leave no trace and copies are at 0.
         """
         is_precise = not self.training and next(self.parameters()).dtype == torch.float64
         model = self if is_precise else self.precise_copy()
-        packed = model.features(graphs, name)
-        batches = torch.arange(len(packed), device=packed.ptr.device).split(GRAPHS_A_BATCH)
-        embeddings = [model.gnome.embed(packed.select(batch))[0].float() for batch in batches]
-        return torch.cat(embeddings), PairLayout.from_ptr(packed.ptr)
+        packed = self._pack(graphs, name)
+        _, counts = (packed.ptr.diff().square().cumsum(0) // NODE_PAIRS_A_BATCH).unique(return_counts=True)
+        batches = map(packed.select, torch.arange(len(packed)).split(counts.tolist() or [0]))
+        embeddings = torch.cat([model.gnome.embed(model._featurise(batch))[0].float() for batch in batches])
+        return embeddings, packed.ptr.to(embeddings.device)
 
     def forward(self, gs: Sequence[nx.Graph], hs: Sequence[nx.Graph]) -> Tensor:
         """`[B]`, the predicted distance of each `gs[b]` to `hs[b]`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from g2n2_ext.ops.assignment import linear_assignment
 
 TOLERANCE = 1e-3  # costs arrive in units of the cheapest edit
+MAX_SWAPS = 64  # each costs a matrix product, and a start that needs more is a poor one
 
 
 class Objective(NamedTuple):
@@ -84,7 +85,7 @@ def swap_descent(objective: Objective, permutation: Tensor) -> tuple[Tensor, Ten
     count, size = permutation.shape
     result, value = permutation.clone(), objective.node.new_empty(count)
     active = torch.arange(count, device=permutation.device)
-    for _ in range(4 * size):  # rounding must not make it endless
+    for _ in range(MAX_SWAPS):
         columns = permutation[:, None].expand(-1, size, -1)
         images = objective.rows_of_right(permutation)
         moved = objective._replace(node=objective.node.gather(2, columns))

@@ -40,7 +40,9 @@ def refine(
         return (upper * (1 - ROUNDING) > lower).nonzero()[:, 0]
 
     for guess in guesses.unbind(1):
-        keep_better(everyone, swap_descent(objective, guess)[0])
+        keep_better(everyone, guess)
+    if len(active := unproven()):
+        keep_better(active, swap_descent(objective.select(active), best[active])[0])
     if not starts or not len(unproven()):
         return upper, best
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.ged.learned import LearnedDistance
-from g2n2_ext.ged.packed import segment_rows
-from g2n2_ext.layout import PairLayout
+from g2n2_ext.ged.packed import segment_owners, segment_rows
 from g2n2_ext.ops.matching import matching_cdist
 
 FIRST_BATCH = 32
@@ -32,9 +31,8 @@ class GraphIndex:
 
     def __init__(self, model: LearnedDistance, graphs: Iterable[nx.Graph]) -> None:
         self.model, self.p = model.precise_copy(), model.gnome.p
-        self.embeddings, layout = self.model.embed(graphs)
-        self.ptr = layout.ptr
-        self._sums, self._masses = self._totals(self.embeddings, layout)
+        self.embeddings, self.ptr = self.model.embed(graphs)
+        self._sums, self._masses = self._totals(self.embeddings, self.ptr)
 
     def __len__(self) -> int:
         return len(self.ptr) - 1
@@ -55,10 +53,10 @@ class GraphIndex:
         """`[len(self)]`, the distance to every graph."""
         return matching_cdist(*self.model.embed([query], "query"), self.embeddings, self.ptr, p=self.p)[0]
 
-    def _totals(self, embeddings: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
+    def _totals(self, embeddings: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
         """ΣH `[B, D]` and Σ‖H_i‖ `[B]`, in float64."""
         rows = torch.cat([embeddings.double(), embeddings.double().norm(self.p, dim=1, keepdim=True)], dim=1)
-        totals = rows.new_zeros(layout.num_graphs, rows.shape[1]).index_add_(0, layout.batch, rows)
+        totals = rows.new_zeros(len(ptr) - 1, rows.shape[1]).index_add_(0, segment_owners(ptr), rows)
         return totals[:, :-1], totals[:, -1]
 
     def _search(self, query: nx.Graph, k: int, radius: float) -> Neighbors:
