@@ -46,6 +46,7 @@ def compare(
     from g2n2_ext.ged import EditCosts, edit_distance, edit_path
     from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.ged.packed import Vocabulary
+    from g2n2_ext.train.ranks import choose_device
 
     if draw and draw.suffix.lower() not in PICTURE_SUFFIXES:
         raise ValueError(f"--draw needs a name that ends in {', '.join(PICTURE_SUFFIXES)}, not {draw}")
@@ -53,7 +54,9 @@ def compare(
     reader = GraphReader(Vocabulary(node_label), Vocabulary(edge_label))
     g, h = reader.read_one(first), reader.read_one(second)
     _note_unused_attributes([g, h], node_label, edge_label)
-    result = edit_distance([g], [h], node_label, edge_label, costs, starts=starts, seed=seed, device=_device(device))
+    result = edit_distance(
+        [g], [h], node_label, edge_label, costs, starts=starts, seed=seed, device=choose_device(device)
+    )
     lower, upper, mapping = result.lower.item(), result.upper.item(), result.mappings[0]
     edits = edit_path(g, h, mapping, node_label, edge_label, costs)
     if as_json:
@@ -99,6 +102,7 @@ def train(
     from g2n2_ext.ged.generate import training_graphs
     from g2n2_ext.ged.packed import Vocabulary
     from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, save_model, score
+    from g2n2_ext.train.ranks import choose_device
 
     if out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
         raise ValueError(f"cannot write {out}: --out must name a file in a folder that exists and is writable")
@@ -106,7 +110,7 @@ def train(
         raise ValueError(f"{out} exists; choose another --out, or pass --overwrite")
     if edge_label is not None and not files:
         raise ValueError("generated graphs have no edge labels; name files to train on")
-    where, rng = _device(device), random.Random(seed)
+    where, rng = choose_device(device), random.Random(seed)
     if files:
         everything = [graph for _, graph in GraphReader(Vocabulary(node_label), Vocabulary(edge_label)).read(files)]
         _note_unused_attributes(everything, node_label, edge_label)
@@ -156,12 +160,13 @@ def search(
     from g2n2_ext.ged import GraphIndex, edit_distance
     from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.train.gnome import load_model
+    from g2n2_ext.train.ranks import choose_device
 
     if k is not None and radius is not None:
         raise ValueError("give -k or --radius, not both")
     if not model.exists():
         raise ValueError(f"{model} does not exist; name a --model, or make one with `g2n2 ged train`")
-    where = _device(device)
+    where = choose_device(device)
     learned = load_model(model).to(where)
     reader, labels = GraphReader(learned.nodes, learned.edges), (learned.nodes.key, learned.edges.key)
     queries, named = reader.read([query]), reader.read(collection)
@@ -186,12 +191,6 @@ def search(
                 print(f"  {hit['distance']:7.3f}  {_shown(hit['graph'])}{checked}")
     if as_json:
         print(json.dumps(answers))
-
-
-def _device(name: str) -> Any:
-    from g2n2_ext.train.ranks import choose_device
-
-    return choose_device(name)
 
 
 def _note_unused_attributes(graphs: list, node_label: Any, edge_label: Any, command: str = "") -> None:

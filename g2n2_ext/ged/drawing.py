@@ -74,7 +74,9 @@ def _draw_graph(
     axes.add_collection(LineCollection(lines, colors=[colour("edge", *e) for e in graph.edges], linewidths=2, zorder=0))
     for (u, v), label in edge_labels(graph, edge_label, "graph").items():
         if u == v:  # a ring around the node
-            axes.scatter(at[u][0], at[u][1], s=2.2 * area, facecolors="none", edgecolors=colour("edge", u), linewidths=2)
+            axes.scatter(
+                at[u][0], at[u][1], s=2.2 * area, facecolors="none", edgecolors=colour("edge", u), linewidths=2
+            )
         write(label, (at[u] + at[v]) / 2, -(area**0.5) if u == v else 0, fontsize=8)
     xs, ys = ([at[node][axis] for node in graph] for axis in (0, 1))
     axes.scatter(xs, ys, s=area, c=[colour("node", node) for node in graph])
