@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from g2n2_ext.text import printable
+
 if TYPE_CHECKING:
     from g2n2_ext.ged import Edit
 
@@ -64,9 +66,9 @@ def compare(
         print(json.dumps({"lower": lower, "upper": upper, "mapping": list(mapping.items()), "edits": listed}))
     else:
         for path, graph in (first, g), (second, h):
-            print(f"{_shown(path)}: {len(graph):,} nodes, {graph.number_of_edges():,} edges")
+            print(f"{printable(path)}: {len(graph):,} nodes, {graph.number_of_edges():,} edges")
         print(f"edit distance: {_bounds(lower, upper)}")
-        matched = [f"{_shown(node)} → {_shown(image)}" for node, image in mapping.items() if image is not None]
+        matched = [f"{printable(node)} → {printable(image)}" for node, image in mapping.items() if image is not None]
         print(f"matching: {', '.join(matched) or 'empty'}")
         print("edits (insertions use the second graph's names):" if edits else "no edits are needed")
         for edit in edits:
@@ -140,7 +142,7 @@ def train(
     scores = score(model.cdist(chosen[:held], chosen[held:]), distances[:held, held:])
     print("held-out graphs: " + ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in scores.items()))
     print(f"a constant guess has RMSE {distances[:held, held:].std(correction=0):.3f}")
-    print(f"saved {_shown(out)}")
+    print(f"saved {printable(out)}")
 
 
 @app.command()
@@ -185,10 +187,12 @@ def search(
                 hit.update(lower=lower, upper=upper)
         answers.append({"query": name, "hits": hits})
         if not as_json:
-            print(f"{_shown(name)}: {len(hits):,} found; {found.matched:,} of {len(index):,} graphs needed a matching")
+            print(
+                f"{printable(name)}: {len(hits):,} found; {found.matched:,} of {len(index):,} graphs needed a matching"
+            )
             for hit in hits:
                 checked = f"  (edit distance {_bounds(hit['lower'], hit['upper'])})" if bounds else ""
-                print(f"  {hit['distance']:7.3f}  {_shown(hit['graph'])}{checked}")
+                print(f"  {hit['distance']:7.3f}  {printable(hit['graph'])}{checked}")
     if as_json:
         print(json.dumps(answers))
 
@@ -197,14 +201,8 @@ def _note_unused_attributes(graphs: list, node_label: Any, edge_label: Any, comm
     for kind, label in ("node", node_label), ("edge", edge_label):
         names = {name for graph in graphs for *_, data in getattr(graph, f"{kind}s")(data=True) for name in data}
         if names and label is None:
-            listed = ", ".join(sorted(map(_shown, names)))
+            listed = ", ".join(sorted(map(printable, names)))
             typer.echo(f"note: {kind} attributes ({listed}) are ignored; {command}--{kind}-label names one", err=True)
-
-
-def _shown(value: object) -> str:
-    """Names come from files, so control characters are escaped."""
-    text = str(value)
-    return text if text and text.isprintable() else repr(text)
 
 
 def _bounds(lower: float, upper: float) -> str:
@@ -212,6 +210,6 @@ def _bounds(lower: float, upper: float) -> str:
 
 
 def _describe(edit: "Edit") -> str:
-    target = " – ".join(map(_shown, edit.target)) if edit.kind == "edge" else _shown(edit.target)
-    labels = " → ".join(_shown(label) for label in (edit.old, edit.new) if label is not None)
+    target = " – ".join(map(printable, edit.target)) if edit.kind == "edge" else printable(edit.target)
+    labels = " → ".join(printable(label) for label in (edit.old, edit.new) if label is not None)
     return f"{edit.action} {edit.kind} {target}{f' ({labels})' if labels else ''}, cost {edit.cost:.10g}"

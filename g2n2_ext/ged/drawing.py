@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 
 from g2n2_ext.ged.edits import Edit, NodeMapping
 from g2n2_ext.ged.packed import edge_labels, node_labels
+from g2n2_ext.text import printable
 
 COLOURS = {"keep": "#c4c9cf", "substitute": "#e69f00", "delete": "#e8705a", "insert": "#56b4e9"}
 MAX_NAMED_NODES = 80  # in a larger graph the text would hide the picture
@@ -51,7 +52,7 @@ def draw_matching(
     for axes, graph, places, actions, title in zip(
         panels, (g, h), (g_places, h_places), (g_actions, h_actions), titles, strict=True
     ):
-        axes.set_title(title, parse_math=False)
+        axes.set_title(printable(title), parse_math=False)
         _draw_graph(axes, graph, {node: positions[places[node]] for node in graph}, actions, node_label, edge_label)
     handles = [Patch(color=colour, label=action) for action, colour in COLOURS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
@@ -67,7 +68,7 @@ def _draw_graph(
     def write(text: Hashable, point: tuple[float, float], rise: float = 0, **style: Any) -> None:
         if text is not None and len(graph) <= MAX_NAMED_NODES:
             style |= {"textcoords": "offset points", "ha": "center", "va": "center", "parse_math": False}
-            axes.annotate(str(text), point, (0, rise), **style)
+            axes.annotate(printable(text), point, (0, rise), **style)
 
     area = min(420, 9000 / max(1, len(graph)))
     lines = [(at[u], at[v]) for u, v in graph.edges]
@@ -82,6 +83,6 @@ def _draw_graph(
     axes.scatter(xs, ys, s=area, c=[colour("node", node) for node in graph])
     for node, label in node_labels(graph, node_label, "graph").items():
         write(node if node_label is None else label, at[node], fontsize=9)
-        write(None if node_label is None else node, at[node], area**0.5 / 2 + 6, fontsize=7, color="dimgrey")
+        write(None if node_label is None else node, at[node], area**0.5 / 2 + 9, fontsize=7, color="dimgrey")
     axes.margins(0.1)
     axes.set_axis_off()
