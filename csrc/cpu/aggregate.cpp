@@ -13,7 +13,9 @@ struct Mixer {
   Index threads(double node_cost = 0) const {
     return threads_for(batch, batch.real_pairs() * pair_cost() + batch.real_nodes() * (node_cost + 100));
   }
-  Range nodes(Team team, double node_cost = 0) const { return share_nodes(batch, team, (node_cost + 100) / pair_cost()); }
+  Range nodes(Team team, double node_cost = 0) const {
+    return share_nodes(batch, team, (node_cost + 100) / pair_cost());
+  }
 
   ConstMatrix pairs_of(const NodeRow& row) const { return {pairs + row.first_pair * C, C}; }
   ConstMatrix x_of(const NodeRow& row) const { return {x + row.first_node * D, D}; }

@@ -33,39 +33,41 @@ void multiply_blocks(Panel& panel, Index blocks) {
     if (panel.fetch_out) prefetch(ROWS, VECTORS * LANES + 1, panel.out);
 
     Vec sum[ROWS][VECTORS];
-    G2N2_UNROLL for (int r = 0; r < ROWS; ++r) G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] = Vec{};
+    G2N2_UNROLLED(r, ROWS)
+      G2N2_UNROLLED(v, VECTORS) sum[r][v] = Vec{};
     const float *a = panel.a.data, *b = panel.b.data;
     const char* upcoming = panel.upcoming;
     const Index a_row = panel.a.row_stride, a_step = panel.a.column_stride, b_step = panel.b.stride;
     for (Index k = panel.depth; k > 0; --k, a += a_step, b += b_step) {
       Vec right[VECTORS];
-      G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) right[v] = read(b, v);
-      if (2 * VECTORS > PANEL_VECTORS) prefetch(upcoming += panel.upcoming_step);  // narrow blocks have no load to spare
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) {
+      G2N2_UNROLLED(v, VECTORS) right[v] = read(b, v);
+      if (2 * VECTORS > PANEL_VECTORS) prefetch(upcoming += panel.upcoming_step);  // narrow blocks have no spare load
+      G2N2_UNROLLED(r, ROWS) {
         const Vec left = splat(a[r * a_row]);
-        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += left * right[v];
+        G2N2_UNROLLED(v, VECTORS) sum[r][v] += left * right[v];
       }
     }
     panel.upcoming = upcoming;
     panel.a.data += ROWS * a_row;
 
     if (const float* addend = panel.addend.data) {
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r, addend += panel.addend.stride) {
-        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += read(addend, v);
+      G2N2_UNROLLED(r, ROWS) {
+        G2N2_UNROLLED(v, VECTORS) sum[r][v] += read(addend, v);
+        addend += panel.addend.stride;
       }
       panel.addend.data = addend;
     }
     if (panel.relu) {
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) {
-        G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] = at_least(sum[r][v], Vec{});
+      G2N2_UNROLLED(r, ROWS) {
+        G2N2_UNROLLED(v, VECTORS) sum[r][v] = at_least(sum[r][v], Vec{});
       }
     }
     float* out = panel.out.data;
     const Index out_step = panel.out.stride;
-    G2N2_UNROLL for (int r = 0; r < ROWS; ++r, out += out_step) {
-      G2N2_UNROLL for (int v = 0; v < VECTORS; ++v) {
-        RAGGED && v == VECTORS - 1 ? tail.store(out + v * LANES, sum[r][v]) : store(out + v * LANES, sum[r][v]);
-      }
+    G2N2_UNROLLED(r, ROWS) {
+      G2N2_UNROLLED(v, VECTORS - RAGGED) store(out + v * LANES, sum[r][v]);
+      if (RAGGED) tail.store(out + (VECTORS - 1) * LANES, sum[r][VECTORS - 1]);
+      out += out_step;
     }
     panel.out.data = out;
   }
@@ -94,14 +96,16 @@ constexpr BlockTable BLOCKS(up_to<PANEL_VECTORS * MOST_BLOCK_ROWS>);
 G2N2_INLINE void multiply_panel(Panel& panel, unsigned rows) {
   const unsigned vectors = ceil_div(panel.width, LANES);
   const auto& multiply = BLOCKS.at[panel.width % LANES != 0][vectors - 1];
-  const unsigned blocks = vectors == PANEL_VECTORS ? ceil_div(rows, block_rows(PANEL_VECTORS)) : ceil_div(rows, block_rows(1));
+  const unsigned blocks =
+      vectors == PANEL_VECTORS ? ceil_div(rows, block_rows(PANEL_VECTORS)) : ceil_div(rows, block_rows(1));
   if (blocks == 1) return multiply[rows - 1](panel, 1);
   const unsigned height = rows / blocks, taller = rows % blocks;
   if (taller) multiply[height](panel, taller);
   multiply[height - 1](panel, blocks - taller);
 }
 
-// Whether a panel of b would split cache lines or crowd into few cache sets, and is used often enough to pay for a copy.
+// Whether a panel of b would split cache lines or crowd into few cache sets, and is used often enough to pay for a
+// copy.
 bool worth_packing(Index m, Index k, ConstMatrix b) {
   if (m < 48 || k < 16) return false;
   const bool aligned = reinterpret_cast<std::uintptr_t>(b.data) % sizeof(Vec) == 0 && b.stride % LANES == 0;
@@ -114,7 +118,7 @@ constexpr Index next_piece(Index left, Index limit, Index unit) {
 }
 
 G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
-                                              const GemmOptions& options) {
+                                  const GemmOptions& options) {
   alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
   constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches
   const bool pack = worth_packing(m, k, b), far_a = a.column_stride == 1 && m * a.row_stride > FAR;

@@ -44,15 +44,16 @@ class Groups {
 
   // Decides which groups all threads work on together. Call once, before for_each.
   void plan(Scratch& scratch, Index threads) {
-    const double fair_share = cost() / threads;
+    const double total = cost();
     cost_before_ = scratch.take<double>(count_ + 1);
     cost_before_[0] = 0;
     for (Index i = 0; i < count_; ++i) {
       Group& group = groups_[i];
-      const bool unbalances = group.cost > fair_share / 16 && group.rows.size() >= 2 * ENOUGH_ROWS * threads;
-      group.shared = threads > 1 && (unbalances || group.cost > 1.5 * fair_share);
+      const Index rows = group.rows.size(), busy = least(threads, rows / 64);  // the threads it has work for
+      const bool unbalances = 16 * threads * group.cost > total && rows >= 2 * ENOUGH_ROWS * threads;
+      group.shared = busy > 1 && (unbalances || busy * group.cost > 1.5 * total);
       Index& largest = group.shared ? largest_shared : largest_own;
-      largest = most(largest, group.rows.size());
+      largest = most(largest, rows);
       cost_before_[i + 1] = cost_before_[i] + (group.shared ? 0 : group.cost);
     }
   }
@@ -81,8 +82,7 @@ class Groups {
 class Planes {
  public:
   Planes(Scratch& scratch, const Groups& groups, Index threads, Index count)
-      :
-        own_size_(count * spread_stride(groups.largest_own)),
+      : own_size_(count * spread_stride(groups.largest_own)),
         own_(scratch.take(threads * own_size_)),
         shared_(scratch.take(count * spread_stride(groups.largest_shared))) {}
 

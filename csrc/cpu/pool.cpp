@@ -23,7 +23,8 @@ void for_each_segment(const Batch& batch, Team team, Index C, bool of_pairs, Vis
   if (of_pairs) {
     for_each_node(batch, share_nodes(batch, team, 8), [&](const NodeRow& row) {
       for (Index c = 0, result = row.node * 2 * C; c < C; c += LANES)
-        visit(Segment{row.first_pair * C + c, C, row.size, row.node - row.first_node, result + C + c, result + c, Lanes(C - c)});
+        visit(Segment{row.first_pair * C + c, C, row.size, row.node - row.first_node, result + C + c, result + c,
+                      Lanes(C - c)});
     });
     return;
   }
@@ -38,7 +39,8 @@ template <class Value, class Combine>
 Vec reduce_range(Range range, Value value, Combine combine) {
   if (range.size() > 64) {
     const Index middle = range.begin + range.size() / 2;
-    return combine(reduce_range({range.begin, middle}, value, combine), reduce_range({middle, range.end}, value, combine));
+    return combine(reduce_range({range.begin, middle}, value, combine),
+                   reduce_range({middle, range.end}, value, combine));
   }
   Vec total = value(range.begin);
   Index i = range.begin + 1;
@@ -63,10 +65,12 @@ void pool(Batch batch, const float* rows, float* out, Index C, bool of_pairs, Re
       const auto value = [=](Index i) { return segment.lanes.load(rows + segment.at(i)); };
       const Range all{0, segment.count()};
       Vec result{};
-      if (all.size() > 0) result = reduce == Reduce::max ? reduce_range(all, value, larger) : reduce_range(all, value, plus);
+      if (all.size() > 0)
+        result = reduce == Reduce::max ? reduce_range(all, value, larger) : reduce_range(all, value, plus);
       if (reduce == Reduce::mean) result /= float(most(all.size(), 1));
       segment.lanes.store(out + segment.result, result);
-      if (segment.has_diagonal()) segment.lanes.store(out + segment.diagonal, segment.lanes.load(rows + segment.diagonal_at()));
+      if (segment.has_diagonal())
+        segment.lanes.store(out + segment.diagonal, segment.lanes.load(rows + segment.diagonal_at()));
     });
     if (of_pairs) team.zero_spare(out, batch.real_nodes(), batch.nodes, 2 * C);
   });
@@ -74,7 +78,8 @@ void pool(Batch batch, const float* rows, float* out, Index C, bool of_pairs, Re
 
 void pool_backward(Batch batch, const float* grad, const float* rows, const float* pooled, float* out, Index C,
                    bool of_pairs, Reduce reduce) {
-  const Index real = of_pairs ? batch.real_pairs() : batch.real_nodes(), allocated = of_pairs ? batch.pairs : batch.nodes;
+  const Index real = of_pairs ? batch.real_pairs() : batch.real_nodes(),
+              allocated = of_pairs ? batch.pairs : batch.nodes;
   expect_output(out, allocated * C);
   in_parallel(threads_for_pool(batch, C, of_pairs), [&](Team team) {
     for_each_segment(batch, team, C, of_pairs, [&](const Segment segment) {

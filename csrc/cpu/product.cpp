@@ -47,22 +47,24 @@ void multiply_across_channels(Index n, Index channels, Range vectors, const floa
       const Lanes lanes(channels - channel);
       for (Index j = 0; j < n; j += COLUMNS) {
         Index left[ROWS], right[COLUMNS];  // past the edge, the last row or column repeats
-        G2N2_UNROLL for (int r = 0; r < ROWS; ++r) left[r] = least(i + r, n - 1) * a_row;
-        G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) right[c] = least(j + c, n - 1) * b_column;
+        G2N2_UNROLLED(r, ROWS) left[r] = least(i + r, n - 1) * a_row;
+        G2N2_UNROLLED(c, COLUMNS) right[c] = least(j + c, n - 1) * b_column;
         Vec sum[ROWS][COLUMNS];
-        G2N2_UNROLL for (int r = 0; r < ROWS; ++r) G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) sum[r][c] = Vec{};
+        G2N2_UNROLLED(r, ROWS)
+          G2N2_UNROLLED(c, COLUMNS) sum[r][c] = Vec{};
         const float *from_a = a + channel, *from_b = b + channel;
         for (Index k = n; k > 0; --k, from_a += a_step, from_b += b_step) {
           Vec column[COLUMNS];
-          G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) column[c] = lanes.load(from_b + right[c]);
-          G2N2_UNROLL for (int r = 0; r < ROWS; ++r) {
+          G2N2_UNROLLED(c, COLUMNS) column[c] = lanes.load(from_b + right[c]);
+          G2N2_UNROLLED(r, ROWS) {
             const Vec row = lanes.load(from_a + left[r]);
-            G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) sum[r][c] += row * column[c];
+            G2N2_UNROLLED(c, COLUMNS) sum[r][c] += row * column[c];
           }
         }
-        G2N2_UNROLL for (int r = 0; r < ROWS; ++r) G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) {
-          if (i + r < n && j + c < n) lanes.store(out + (i + r) * wide + (j + c) * channels + channel, sum[r][c]);
-        }
+        G2N2_UNROLLED(r, ROWS)
+          G2N2_UNROLLED(c, COLUMNS) {
+            if (i + r < n && j + c < n) lanes.store(out + (i + r) * wide + (j + c) * channels + channel, sum[r][c]);
+          }
       }
     }
   }
@@ -84,7 +86,8 @@ void multiply_planes(const Batch& batch, const Group& group, Team crew, Index ch
     const Matrix result{out[channel] + offset, n};
     const GemmOptions options{{}, next_matrix(b, channel, offset, n)};
     if (transpose_b)
-      gemm(n, lines.size(), n, factor, transpose_lines(right.data, n, lines, spare), result.from(0, lines.begin), options);
+      gemm(n, lines.size(), n, factor, transpose_lines(right.data, n, lines, spare), result.from(0, lines.begin),
+           options);
     else
       gemm(lines.size(), n, n, factor.from(lines.begin), right, result.from(lines.begin), options);
   });
@@ -97,7 +100,8 @@ void multiply_planes_backward(const Batch& batch, const Group& group, Team crew,
     const ConstMatrix incoming{grad[channel] + offset, n};
     const Matrix left{a[channel] + offset + lines.begin, n}, right{b[channel] + offset, n};
     const Matrix right_transposed = transpose_lines(right.data, n, lines, spare);
-    gemm(lines.size(), n, n, transposed(left), incoming, right.from(lines.begin), {{}, next_matrix(b, channel, offset, n)});
+    gemm(lines.size(), n, n, transposed(left), incoming, right.from(lines.begin),
+         {{}, next_matrix(b, channel, offset, n)});
     gemm(n, lines.size(), n, incoming, right_transposed, left, {{}, next_matrix(grad, channel, offset, n)});
   });
 }

@@ -11,7 +11,8 @@
 
 #define G2N2_INLINE inline __attribute__((always_inline))
 #define G2N2_NOINLINE __attribute__((noinline))  // gives a hot loop all the registers
-#define G2N2_UNROLL _Pragma("GCC unroll 16")
+// A loop that must unroll, so that the arrays it indexes can live in registers.
+#define G2N2_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)
 
 namespace g2n2::G2N2_ISA {
 
@@ -99,7 +100,8 @@ G2N2_INLINE Vec shuffle(Vec a, Vec b, Sequence<LANE...>) {
 #endif
 }
 
-// Within each run of SPAN lanes, takes pieces of PIECE lanes from a and b in turn, out of the run's lower or upper half.
+// Within each run of SPAN lanes, takes pieces of PIECE lanes from a and b in turn, out of the run's lower or upper
+// half.
 template <int PIECE, int SPAN, bool UPPER>
 struct Zip {
   static constexpr unsigned at(int lane) {

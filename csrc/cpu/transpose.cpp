@@ -7,13 +7,15 @@ namespace {
 template <int PIECE>
 G2N2_INLINE void zip_rows(Vec (&rows)[LANES]) {
   if constexpr (PIECE < LANES) {
-    G2N2_UNROLL for (int r = 0; r < LANES; ++r) if (!(r & PIECE)) zip<PIECE>(rows[r], rows[r + PIECE]);
+    G2N2_UNROLLED(r, LANES)
+      if (!(r & PIECE)) zip<PIECE>(rows[r], rows[r + PIECE]);
     zip_rows<2 * PIECE>(rows);
   }
 }
 
 G2N2_INLINE void transpose_square(Vec (&rows)[LANES]) {
-  G2N2_UNROLL for (int r = 0; r < LANES; r += 4) {
+  G2N2_UNROLLED(quad, LANES / 4) {
+    const int r = 4 * quad;
     zip<1, 4>(rows[r], rows[r + 2]), zip<1, 4>(rows[r + 1], rows[r + 3]);
     zip<1, 4>(rows[r], rows[r + 1]), zip<1, 4>(rows[r + 2], rows[r + 3]);
   }
@@ -25,9 +27,10 @@ template <int ROWS, int COLUMNS>
 G2N2_INLINE void transpose_block(Index rows, Index columns, ConstMatrix in, Matrix out, bool padded) {
   const Lanes read(columns), written(padded ? LANES : rows);
   Vec block[LANES];
-  G2N2_UNROLL for (int r = 0; r < LANES; ++r) block[r] = r < ROWS && r < rows ? read.load(in[r]) : Vec{};
+  G2N2_UNROLLED(r, LANES) block[r] = r < ROWS && r < rows ? read.load(in[r]) : Vec{};
   transpose_square(block);
-  G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) if (c < columns) written.store(out[c], block[c]);
+  G2N2_UNROLLED(c, COLUMNS)
+    if (c < columns) written.store(out[c], block[c]);
 }
 
 void transpose_blocks(Index rows, Index columns, ConstMatrix in, Matrix out, bool padded) {
@@ -72,7 +75,8 @@ G2N2_INLINE void transpose_narrow(Index count, ConstMatrix in, Matrix out, Seque
   for (Index at = 0; at < count; at += LANES) {
     const Vec vectors[] = {load(TO_ROWS ? in[I] + at : in.data + at * WIDTH + I * LANES)...};
     (store(TO_ROWS ? out.data + at * WIDTH + I * LANES : out[I] + at,
-           regroup<WIDTH, TO_ROWS, I>(vectors, up_to<WIDTH - 1>)), ...);
+           regroup<WIDTH, TO_ROWS, I>(vectors, up_to<WIDTH - 1>)),
+     ...);
   }
 }
 
@@ -102,7 +106,7 @@ G2N2_INLINE Vec sum_each(Vec (&vectors)[LANES]) {
   if constexpr (COUNT == 1) {
     return vectors[0];
   } else {
-    G2N2_UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+    G2N2_UNROLLED(i, COUNT / 2) {
       zip<COUNT / 2>(vectors[i], vectors[i + COUNT / 2]);
       vectors[i] += vectors[i + COUNT / 2];
     }
@@ -112,9 +116,7 @@ G2N2_INLINE Vec sum_each(Vec (&vectors)[LANES]) {
 
 }  // namespace
 
-void transpose(Index rows, Index columns, ConstMatrix in, Matrix out) {
-  transpose_any(rows, columns, in, out, false);
-}
+void transpose(Index rows, Index columns, ConstMatrix in, Matrix out) { transpose_any(rows, columns, in, out, false); }
 
 void transpose_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
   transpose_any(rows, columns, in, out, true);
@@ -126,17 +128,18 @@ void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix ou
   for (Index row = 0; row < m; row += ROWS) {
     for (Index column = 0; column < n; column += COLUMNS) {
       const float *left[ROWS], *right[COLUMNS];  // past the edge, the last row repeats
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) left[r] = a[least(row + r, m - 1)];
-      G2N2_UNROLL for (int c = 0; c < COLUMNS; ++c) right[c] = b[least(column + c, n - 1)];
+      G2N2_UNROLLED(r, ROWS) left[r] = a[least(row + r, m - 1)];
+      G2N2_UNROLLED(c, COLUMNS) right[c] = b[least(column + c, n - 1)];
       Vec sum[LANES];
-      G2N2_UNROLL for (int i = 0; i < LANES; ++i) sum[i] = Vec{};
+      G2N2_UNROLLED(i, LANES) sum[i] = Vec{};
       for (Index at = 0; at < k; at += LANES) {
-        G2N2_UNROLL for (int i = 0; i < LANES; ++i) sum[i] += load(left[i / COLUMNS] + at) * load(right[i % COLUMNS] + at);
+        G2N2_UNROLLED(i, LANES) sum[i] += load(left[i / COLUMNS] + at) * load(right[i % COLUMNS] + at);
       }
       Quad dots[ROWS];
       const Vec all = sum_each(sum);
       __builtin_memcpy(dots, &all, sizeof all);
-      G2N2_UNROLL for (int r = 0; r < ROWS; ++r) if (row + r < m) *reinterpret_cast<Quad*>(out[row + r] + column) += dots[r];
+      G2N2_UNROLLED(r, ROWS)
+        if (row + r < m) *reinterpret_cast<Quad*>(out[row + r] + column) += dots[r];
     }
   }
 }

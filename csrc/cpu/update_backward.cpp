@@ -39,7 +39,8 @@ struct Worker {
   Sums sums;
 };
 
-// Whether a weight gradient is summed with vectors along its columns. If they would be too empty, they run along the tile.
+// Whether a weight gradient is summed with vectors along its columns. If they would be too empty, they run along the
+// tile.
 constexpr bool fills_vectors(Index width) { return width >= LANES && 5 * width >= 4 * round_up(width, LANES); }
 
 struct Backward : UpdatePlan {
@@ -62,10 +63,12 @@ struct Backward : UpdatePlan {
   }
 
   // Takes the gradient of one vector of rows back through GELU and LayerNorm, and recomputes the GELU's values.
-  G2N2_NOINLINE void activate_backward(Matrix gradient, Matrix activated, Matrix norm_sums, Index first, Index count) const {
+  G2N2_NOINLINE void activate_backward(Matrix gradient, Matrix activated, Matrix norm_sums, Index first,
+                                       Index count) const {
     const Index width = H;
     const Lanes lanes(count);
-    const float *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
+    const float *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale,
+                *norm_shift = weights.norm_shift;
     Vec overlap{};
     for (Index h = 0; h < width; ++h) {
       const Vec normal = lanes.load(kept + h * count);
@@ -92,7 +95,8 @@ struct Backward : UpdatePlan {
       for (Index h = 0, width = H; h < width; ++h) lifted[h] = *column[h];
     }
     gemm(nodes.size(), D, H, worker.by_rows, lift, {grad_x + nodes.begin * D, D});
-    gemm(H, D, nodes.size(), transposed(worker.by_rows), {x + nodes.begin * D, D}, worker.sums.lift, {worker.sums.lift});
+    gemm(H, D, nodes.size(), transposed(worker.by_rows), {x + nodes.begin * D, D}, worker.sums.lift,
+         {worker.sums.lift});
   }
 
   // Until the product's part is known, a tile's gradient waits in its own rows of grad_rows, still transposed.
@@ -145,7 +149,8 @@ struct Backward : UpdatePlan {
   void finish_tile(const Tile& tile, ConstMatrix planes, const Worker& worker) const {
     const ConstMatrix grad_factors = planes.from(0, tile.offset);
     prefetch(2 * C, tile_rows, grad_factors.from(0, tile.count));
-    gemm(C, tile.count, 2 * C, product_transposed, grad_factors, worker.activated, {waiting(tile), after(tile, grad_rows, C)});
+    gemm(C, tile.count, 2 * C, product_transposed, grad_factors, worker.activated,
+         {waiting(tile), after(tile, grad_rows, C)});
     transpose(C, tile.count, worker.activated, {grad_rows + tile.first * C, C});
     if (C % LANES) load_rows(tile, worker.joined);
     add_gradient(worker.sums.product, 2 * C, C, tile, grad_factors, worker.joined, rows.from(tile.first), worker,
@@ -214,9 +219,8 @@ void update_backward(Batch batch, UpdateShape shape, const float* grad, const fl
   in_parallel(pass.threads, [&](Team team) {
     const Worker& worker = workers[team.rank];
     fill_zero(worker.sums.block, worker.sums.size);
-    pass.groups.for_each(team, [&](const Group& group, Team crew) {
-      pass.run_group(group, crew, planes.of(group, team), worker);
-    });
+    pass.groups.for_each(
+        team, [&](const Group& group, Team crew) { pass.run_group(group, crew, planes.of(group, team), worker); });
     team.zero_spare(grad_rows, pass.real_rows, pass.allocated_rows, C);
     if (shape.has_lift) team.zero_spare(grad_x, batch.real_nodes(), batch.nodes, pass.D);
     team.sum(worker.sums.size, [&](Index rank) { return workers[rank].sums.block; });

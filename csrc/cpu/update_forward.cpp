@@ -32,7 +32,8 @@ struct Forward : UpdatePlan {
     const Index width = H;
     Vec squares[4] = {};
     Index h = 0;
-    for (; h + 4 <= width; h += 4) G2N2_UNROLL for (int i = 0; i < 4; ++i) squares[i] += load(values[h + i]) * load(values[h + i]);
+    for (; h + 4 <= width; h += 4)
+      G2N2_UNROLLED(i, 4) squares[i] += load(values[h + i]) * load(values[h + i]);
     for (; h < width; ++h) squares[0] += load(values[h]) * load(values[h]);
     const Vec variance = ((squares[0] + squares[1]) + (squares[2] + squares[3])) / float(width) + eps;
     Vec scale;
@@ -57,7 +58,8 @@ struct Forward : UpdatePlan {
     for (Index r = 0; r < tile.count; r += LANES)
       activate(buffers.hidden.from(0, r), tile.first + r, least(LANES, tile.count - r));
     float* result = out + tile.first * O;
-    gemm(O, tile.padded, H, ConstMatrix{weights.output, H}, buffers.hidden, buffers.output, {{}, {result, tile.count * O}});
+    gemm(O, tile.padded, H, ConstMatrix{weights.output, H}, buffers.hidden, buffers.output,
+         {{}, {result, tile.count * O}});
     transpose(O, tile.count, buffers.output, {result, O});
   }
 
@@ -66,7 +68,8 @@ struct Forward : UpdatePlan {
     if (shape.has_product) {
       for_each_tile(group, crew, [&](const Tile& tile) {
         load_rows(tile, buffers.joined);
-        gemm(2 * C, tile.padded, C, product, buffers.joined, planes.from(0, tile.offset), {{}, after(tile, rows.data, C)});
+        gemm(2 * C, tile.padded, C, product, buffers.joined, planes.from(0, tile.offset),
+             {{}, after(tile, rows.data, C)});
       });
       crew.wait();
       product_planes = saved.keep ? saved_product(saved, group) : planes.from(2 * C);
@@ -86,7 +89,8 @@ void update(Batch batch, UpdateShape shape, const float* rows, const float* x, U
   const Index C = pass.C, H = pass.H, O = pass.O, real = pass.real_rows, allocated = pass.allocated_rows;
   if (shape.has_lift) pass.lift_transposed = take_transposed(scratch, H, pass.D, pass.lift);
   const Buffers* buffers = per_thread(scratch, pass.threads, [&] {
-    const Matrix joined = pass.take_tile(scratch, most(pass.joined, O)), hidden = pass.take_tile(scratch, most(H, 2 * C));
+    const Matrix joined = pass.take_tile(scratch, most(pass.joined, O)),
+                 hidden = pass.take_tile(scratch, most(H, 2 * C));
     return Buffers{joined, hidden, hidden, joined, take_matrix(scratch, shape.has_lift * pass.tile_rows, H)};
   });
   const Planes planes(scratch, pass.groups, pass.threads, shape.has_product * (saved.keep ? 2 : 3) * C);

@@ -71,7 +71,8 @@ void UpdatePlan::join(const Tile& tile, ConstMatrix product_planes, Matrix proje
   if (shape.has_hadamard) {
     gemm(2 * C, tile.padded, C, hadamard, to, projected, {{}, after(tile, rows.data, C)});
     for (Index c = 0; c < C; ++c)
-      for (Index r = 0; r < tile.padded; r += LANES) store(to[C + c] + r, load(projected[c] + r) * load(projected[C + c] + r));
+      for (Index r = 0; r < tile.padded; r += LANES)
+        store(to[C + c] + r, load(projected[c] + r) * load(projected[C + c] + r));
   }
   if (shape.has_product) {
     copy_padded(C, tile.count, product_planes.from(0, tile.offset), to.from(direct));
