@@ -1,13 +1,14 @@
 """A workload's contenders: our layers and the baselines, forward and backward, on the same weights and inputs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from g2n2_ext import dropin
 from g2n2_ext.backends import backend_name
 from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index, Weights
@@ -16,6 +17,7 @@ from g2n2_ext.bench.machine import PRECISIONS, peak_flops
 from g2n2_ext.bench.measure import Step, relative_error
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
+from g2n2_ext.nn import G2N2Layer, PPGNLayer
 
 State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), or (pairs,) for PPGN
 Layer = Callable[..., State]
@@ -33,6 +35,7 @@ class LayerProblem:
 
     def __init__(self, workload: Workload, device: torch.device, precision: str) -> None:
         self.workload, self.device, self.precision, self.dtype = workload, device, precision, PRECISIONS[precision]
+        self.ragged = workload.pairs != workload.padded_pairs
         self.leanest = "looped" if workload.model == "g2n2" else "dense"
         if reason := skip_reason(self._baseline(self.leanest, torch.float64), device):
             raise ValueError(f"{workload.name}: checking the answer in float64 {reason}")
@@ -55,7 +58,8 @@ class LayerProblem:
         is_block = self.workload.model == "ppgn" and self.workload.dropin
         ours = [] if is_block else [self._contender("ours", self._our_layer, padded=False)]
         if self.workload.dropin:
-            ours.append(self._contender("ours, drop-in", self._dropin_layer, padded=is_block))
+            adapter = self._contender("ours, drop-in", self._dropin_layer, padded=is_block)
+            ours.append(dataclasses.replace(adapter, capturable=is_block and not self.ragged))  # else it reads sizes
         known = PLAIN[self.workload.model]
         return ours + [self._baseline(name, self.dtype) for name in names if name.removesuffix("-compiled") in known]
 
@@ -77,24 +81,19 @@ class LayerProblem:
         )
 
     def _our_layer(self, weights: Weights) -> tuple[Layer, Weights]:
-        from g2n2_ext.nn import G2N2Layer, PPGNLayer
-
         layer = (G2N2Layer if self.workload.model == "g2n2" else PPGNLayer).from_published(weights)
         return self._module(layer, lambda *state: layer(*state, self.layout))
 
     def _dropin_layer(self, weights: Weights) -> tuple[Layer, Weights]:
-        from g2n2_ext import dropin
-
-        c, d, layout = self.workload.pair_width, self.workload.node_width, self.layout
         if self.workload.model == "ppgn":
-            block = dropin.RegularBlock(SimpleNamespace(architecture=SimpleNamespace(depth_of_mlp=PPGN_DEPTH)), c, c)
-            block.load_state_dict(weights)
-            return self._module(block, functools.partial(block, sizes=self.workload.sizes))
-        layer = dropin.G2N2Layer(c, c, d, d, self.device)
-        layer.load_state_dict(weights)
-        ends, sizes = layout.pair_nodes(), layout.sizes
-        nodes, batch_edge = torch.arange(layout.num_nodes, device=self.device), layout.batch[ends[0]]
-        return self._module(layer, lambda x, pairs: layer(x, ends, nodes, pairs, layout.batch, batch_edge, sizes))
+            block = dropin.RegularBlock.from_published(weights)
+            return self._module(block, functools.partial(block, sizes=self.workload.sizes if self.ragged else None))
+        layer, layout = dropin.G2N2Layer.from_published(weights), self.layout
+        ends, first = layout.pair_nodes(), layout.ptr[layout.batch]
+        edge_index = torch.cat([first[ends[:1]], ends])
+        node_index = torch.stack([first, torch.arange(layout.num_nodes, device=self.device)])
+        batches = layout.batch, layout.batch[ends[0]], layout.sizes
+        return self._module(layer, lambda x, pairs: layer(x, edge_index, node_index, pairs, *batches))
 
     def _module(self, module: torch.nn.Module, call: Callable[..., Any]) -> tuple[Layer, Weights]:
         parameters: Weights = dict(module.to(self.device, self.dtype).named_parameters())

@@ -91,7 +91,7 @@ def relative_error(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
     for got, exact in zip(answer, expected, strict=True):
         if got.shape != exact.shape:
             return math.inf
-        exact = exact.double()
-        error = float((got.to(exact) - exact).norm() / (exact.norm() or 1.0))
+        exact = exact.detach().double()
+        error = float((got.detach().to(exact) - exact).norm() / (exact.norm() or 1.0))
         worst = max(worst, math.inf if math.isnan(error) else error)
     return worst

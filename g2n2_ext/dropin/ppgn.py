@@ -1,0 +1,57 @@
+"""The PPGN block with its authors' constructor and call signature."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from g2n2_ext import nn
+from g2n2_ext.layout import MAX_NODES, MAX_PAIRS, PairLayout
+
+
+class RegularBlock(nn.PPGNLayer):
+    """`nn.PPGNLayer` on `[B, C, n, n]`, with its depth in `config.architecture.depth_of_mlp`."""
+
+    def __init__(self, config: Any, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, config.architecture.depth_of_mlp)
+
+    @classmethod
+    def from_published(cls, state_dict: Mapping[str, Tensor]) -> Self:
+        plain = nn.PPGNLayer.from_published(state_dict)
+        config = SimpleNamespace(architecture=SimpleNamespace(depth_of_mlp=len(plain.mlp1.convs)))
+        block = cls(config, plain.pair_in, plain.pair_out).to(plain.skip.conv.weight)
+        block.load_state_dict(state_dict)
+        return block
+
+    def forward(self, inputs: Tensor, sizes: Sequence[int] | Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """`[B, out_features, n, n]`. As in a convolution, a channels-last input gives a channels-last result.
+
+        Every entry counts as real, unless `sizes` gives each graph's node count. Then padding is not read, costs
+        nothing, and comes out as zero.
+        """
+        if inputs.dim() != 4 or inputs.shape[1] != self.pair_in or inputs.shape[2] != inputs.shape[3]:
+            raise ValueError(f"inputs must have shape [B, {self.pair_in}, n, n], not {list(inputs.shape)}")
+        graphs, _, size, _ = inputs.shape
+        if sizes is None:
+            layout = _equal_layout(graphs, size, inputs.device)
+        else:
+            layout = PairLayout.from_sizes(sizes, inputs.device)
+            if layout.num_graphs != graphs or layout.max_size > size:
+                raise ValueError(f"sizes must hold {graphs} node counts of at most {size}, to fit inputs")
+        out = layout.to_dense(super().forward(layout.from_dense(inputs), layout))
+        if margin := size - layout.max_size:
+            out = F.pad(out, (0, margin, 0, margin))
+        is_channels_last = inputs.stride(1) == 1 and not inputs.is_contiguous()
+        return out.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+
+
+def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
+    """Made from shapes alone, so it neither waits for the device nor stops a compilation or a capture."""
+    if size > MAX_NODES or graphs * size * size > MAX_PAIRS:
+        raise ValueError(f"inputs is past the limit of {MAX_NODES:,} nodes in a graph or {MAX_PAIRS:,} pairs")
+    ptr, node = torch.arange(graphs + 1, device=device) * size, torch.arange(graphs * size, device=device)
+    source = node.int()[:, None].repeat(1, size).flatten()
+    return PairLayout(ptr, ptr * size, node // size, node * size + node % size, source, size, False)
