@@ -1,0 +1,191 @@
+"""Precisions, autograd's modes, copying, workers and threads."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from g2n2_ext.bench.measure import peak_memory
+from tests.subjects import (
+    BUILDERS,
+    LAYERS,
+    MODELS,
+    assert_accurate,
+    assert_equal,
+    assert_same_but_for_rounding,
+    build,
+    draw,
+    loss,
+    run,
+    step,
+)
+
+every_kind = pytest.mark.parametrize("kind", BUILDERS)
+half_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@every_kind
+@half_types
+def test_autocast(kind, dtype, device):
+    def forward(module, batch):
+        with torch.autocast(device.type, dtype):
+            outputs = run(module, batch)
+        assert {out.dtype for out in outputs} == {dtype}
+        return outputs
+
+    assert_accurate(lambda *args: step(*args, forward), build(kind, device), draw(kind, device), dtype)
+
+
+@every_kind
+@half_types
+def test_half_precision_modules(kind, dtype, device):
+    module, batch = build(kind, device).to(dtype), draw(kind, device).to(dtype)
+    assert {tensor.dtype for tensor in step(module, batch)} == {dtype}
+    assert_accurate(step, module, batch, dtype)
+
+
+@every_kind
+def test_double_matches_finite_differences_and_float(kind, device):
+    module, batch = build(kind, device), draw(kind, device)
+    assert_accurate(step, module, batch)
+    module.double()
+
+    def function(*features):
+        return tuple(run(module, batch._replace(features=features)))
+
+    assert torch.autograd.gradcheck(function, batch.to(torch.float64).features, fast_mode=True, nondet_tol=1e-12)
+
+
+@every_kind
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_inference_gives_the_same_and_saves_nothing(kind, mode, device):
+    module, batch = build(kind, device), draw(kind, device, [12] * 8)
+    expected = run(module, batch)
+    training = peak_memory(lambda: run(module, batch), device)
+    with mode():
+        outputs = run(module, batch)
+        assert peak_memory(lambda: run(module, batch), device) < training
+    assert not any(out.requires_grad for out in outputs)
+    assert_same_but_for_rounding(outputs, [out.detach() for out in expected])
+
+
+@every_kind
+def test_a_layout_made_during_inference_serves_training(kind, device):
+    module, batch = build(kind, device), draw(kind, device)
+    with torch.inference_mode():
+        layout = draw(kind, device).layout
+    assert_equal(step(module, batch._replace(layout=layout)), step(module, batch))
+
+
+@every_kind
+@pytest.mark.parametrize("frozen", ["parameters", "features", "every other"])
+def test_freezing_leaves_the_other_gradients(kind, frozen, device):
+    module, batch = build(kind, device), draw(kind, device)
+    leaves = [*batch.features, *module.parameters()]
+    everything = step(module, batch)[-len(leaves) :]
+    for tensor in {"parameters": module.parameters(), "features": batch.features, "every other": leaves[::2]}[frozen]:
+        tensor.requires_grad_(False)
+    loss(run(module, batch)).backward()
+    expected = [grad if leaf.requires_grad else None for leaf, grad in zip(leaves, everything, strict=True)]
+    assert_equal([leaf.grad for leaf in leaves], expected)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_second_derivatives(kind, device):
+    def penalty(module, batch):
+        energy = loss([out.square() for out in run(module, batch)])
+        return torch.autograd.grad(energy, batch.features, create_graph=True)
+
+    def compute(module, batch):
+        return step(module, batch, penalty)
+
+    assert_accurate(compute, build(kind, device), draw(kind, device), exact=compute)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_training_on_forces(kind, device):
+    module, batch = build(kind, device, distances=True), draw(kind, device)
+    positions = torch.randn(batch.layout.num_nodes, 3, device=device)
+
+    def forces(module, batch, pos=None):
+        pos = positions.to(batch.features[0]).clone().requires_grad_() if pos is None else pos
+        (energy,) = run(module, batch, pos=pos)
+        return [*torch.autograd.grad(energy.sum(), pos, create_graph=True), energy]
+
+    def compute(module, batch):
+        return step(module, batch, forces)
+
+    assert_accurate(compute, module, batch, exact=compute)
+    module, batch, pos = module.double(), batch.to(torch.float64), positions.double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda pos: forces(module, batch, pos)[0], pos, fast_mode=True, nondet_tol=1e-12)
+
+
+@every_kind
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(kind, reentrant, device):
+    module, batch = build(kind, device), draw(kind, device)
+    leaves = [*batch.features, *module.parameters()]
+    expected = step(module, batch)[-len(leaves) :]
+
+    def function(*features):
+        return tuple(run(module, batch._replace(features=features)))
+
+    loss(checkpoint(function, *batch.features, use_reentrant=reentrant)).backward()
+    assert_equal([leaf.grad for leaf in leaves], expected)
+
+
+def saved_and_loaded(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@every_kind
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), saved_and_loaded])
+def test_copies_are_equal_and_independent(kind, clone, device):
+    module, batch = build(kind, device), draw(kind, device)
+    expected = step(module, batch)
+    twin, twin_batch = clone((module, batch))
+    module.reset_parameters()
+    assert_equal(step(twin, twin_batch), expected)
+
+
+class Collate:
+    """Builds a batch, its layout included, and runs a module on it, all in the worker."""
+
+    def __init__(self, kind, module):
+        self.kind, self.module = kind, module
+
+    def __call__(self, sizes):
+        batch = draw(self.kind, "cpu", sizes)
+        return batch, step(self.module, batch)
+
+
+@every_kind
+def test_dataloader_workers(kind):
+    module, threads = build(kind, "cpu"), torch.get_num_threads()
+    torch.set_num_threads(2)  # a thread pool that was used before the fork must not hang the workers
+    try:
+        step(module, draw(kind, "cpu", [24] * 8))
+        loader = DataLoader(range(16, 28), 4, num_workers=2, collate_fn=Collate(kind, module), timeout=60)
+        results = list(loader)
+    finally:
+        torch.set_num_threads(threads)
+    assert len(results) == 3
+    for batch, found in results:
+        assert_same_but_for_rounding(found, step(module, batch))
+
+
+@every_kind
+def test_python_threads_share_a_module(kind, device):
+    module = build(kind, device)
+    batches = [draw(kind, device, [size, 30 - size, 7]) for size in range(1, 25, 2)]
+    expected = [step(module, batch) for batch in batches]
+    with ThreadPoolExecutor(4) as pool:
+        for found, alone in zip(pool.map(lambda batch: step(module, batch), batches), expected, strict=True):
+            assert_same_but_for_rounding(found, alone)
