@@ -1,6 +1,6 @@
 """Fused, unpadded kernels for 3-WL graph networks."""
 
-from g2n2_ext import nn
+from g2n2_ext import nn, wl
 from g2n2_ext.backends import use_backend
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.aggregate import pair_aggregate
@@ -33,4 +33,5 @@ __all__ = [
     "pair_update",
     "to_pairs",
     "use_backend",
+    "wl",
 ]

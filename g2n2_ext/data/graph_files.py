@@ -3,6 +3,7 @@
 import ast
 import csv
 import re
+import string
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -15,10 +16,9 @@ import networkx as nx
 from networkx.readwrite.graphml import GraphMLReader
 
 EDGE_LIST_SUFFIXES = (".edgelist", ".edges", ".el", ".txt", ".csv", ".tsv")
-_HEADERS = re.compile(
-    r"source target|src (dst|dest|tgt|trg)|from to|source destination|node_?1 node_?2|id_?1 id_?2|fromnodeid tonodeid"
-)
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
+_SOURCE = re.compile(r"source|src|from|fromnodeid|(node|id|vertex)[ _]?1", re.IGNORECASE)
+_TARGET = re.compile(r"target|tgt|trg|dst|dest|destination|to|tonodeid|(node|id|vertex)[ _]?2", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 
 
 def read_graphs(path: str | PathLike[str], directed: bool = False) -> list[nx.Graph]:
@@ -28,8 +28,9 @@ def read_graphs(path: str | PathLike[str], directed: bool = False) -> list[nx.Gr
     - graph6 (.g6, .graph6): a graph on each line, with nodes 0 to n − 1.
     - Edge list (`EDGE_LIST_SUFFIXES`): `u v`, `u v label` or `u v {'name': value}` on each line, and `u` alone for a
       node. Spaces, tabs, commas or semicolons separate, `#` and `%` start comment lines, and a first row such as
-      `source,target,bond` names the columns. Node names are strings. Repeated edges give a multigraph, except that
-      a list with every edge in both directions is one undirected graph. `directed` applies to this format alone.
+      `source,target,bond` names the columns. Node names are strings, and labels are numbers if they can be.
+      Repeated edges give a multigraph, except that a list with every edge in both directions is one undirected graph.
+      `directed` applies to this format alone.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -154,40 +155,70 @@ def _rows(lines: list[tuple[int, str]]) -> list[_Row]:
         if separator not in text and not text.startswith('"') and re.search(r"[\s,;]", text):
             raise ValueError(f"line {number} lacks the {separator!r} of the other lines; start a title with #")
         try:
-            fields = [field.strip() for field in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
+            fields = [
+                field.strip()
+                for field in next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
+            ]
         except csv.Error as error:
-            raise ValueError(f"line {number}: {error}") from error
+            raise ValueError(f"line {number}: a quoted field must end at a separator on its line ({error})") from error
         while fields and not fields[-1]:
             fields.pop()
-        if "" in fields[:2]:
-            raise ValueError(f"line {number} has an empty node name")
         if fields:
             rows.append(_Row(number, fields, attributes))
     return rows
 
 
-def _is_header(row: _Row) -> bool:
-    return _HEADERS.fullmatch(" ".join(row.fields[:2]).lower()) is not None
+def _end_columns(row: _Row) -> list[int]:
+    """Where a row names the source and the target, if it names both."""
+    found = [[place for place, name in enumerate(row.fields) if end.fullmatch(name)] for end in (_SOURCE, _TARGET)]
+    return [places[0] for places in found] if all(found) else []
+
+
+def _take_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+    """The names of the label columns, and the other rows with their two nodes first."""
+    header = next(filter(_end_columns, rows), None)
+    if header is not None:
+        ends, others = _end_columns(header), [row for row in rows if row is not header]
+        # Nodes may be called node1 or source as well, but then so are others.
+        stems = {header.fields[end].rstrip(string.digits) for end in ends}
+        if ends == [0, 1] and any(name.rstrip(string.digits) in stems for row in others for name in row.fields[:2]):
+            header = None
+    if header is None:
+        numeric = [all(_NUMBER.fullmatch(name) for name in row.fields[:2]) for row in rows]
+        if True in numeric and all(numeric[(start := numeric.index(True)) :]) and start:
+            above = [name for row in rows[:start] for name in row.fields[:2]]
+            if len(set(above)) == len(above) and not _NUMBER.fullmatch(above[0]):
+                raise ValueError(
+                    f"line {rows[0].number} may be a title or hold nodes: start a title with #, "
+                    "name the columns source and target, or move the line down"
+                )
+        return ["label"], rows
+    if header is not rows[0]:
+        raise ValueError(f"line {header.number} names the columns, but is not the first; start a title with #")
+    width = len(header.fields)
+    order = ends + [place for place in range(width) if place not in ends]
+    for _, fields, _ in others:
+        fields += [""] * (width - len(fields))
+        fields[:width] = [fields[place] for place in order]
+    return [header.fields[place] or f"column {place + 1}" for place in order[2:]], others
+
+
+def _value(text: str) -> str | float:
+    """Numerals become numbers, so that 1, 1.0 and GraphML's 1 are one label."""
+    if not _NUMBER.fullmatch(text):
+        return text
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
 def _edge_list(lines: list[tuple[int, str]], directed: bool) -> nx.Graph:
-    rows, names = _rows(lines), ["label"]
-    if rows and _is_header(rows[0]):
-        names = rows.pop(0).fields[2:]
-    elif header := next(filter(_is_header, rows), None):
-        raise ValueError(f"line {header.number} names the columns, but is not the first; start a title with #")
-    numeric = [all(_NUMBER.fullmatch(name) for name in row.fields[:2]) for row in rows]
-    if True in numeric[1:] and all(numeric[(start := numeric.index(True)) :]) and start:
-        above = [name for row in rows[:start] for name in row.fields[:2]]
-        if len(set(above)) == len(above) and not _NUMBER.fullmatch(above[0]):
-            raise ValueError(
-                f"line {rows[0].number} may be a title or hold nodes: start a title with #, "
-                "name the columns source and target, or move the line down"
-            )
-
+    names, rows = _take_header(_rows(lines))
     graph = nx.MultiDiGraph() if directed else nx.MultiGraph()
     edges = []
     for number, fields, attributes in rows:
+        while not fields[-1]:
+            fields.pop()
+        if "" in fields[:2]:
+            raise ValueError(f"line {number} has an empty node name")
         if len(fields) > 2 + len(names):
             raise ValueError(
                 f"line {number} has {len(fields)} fields, not at most {2 + len(names)}; "
@@ -197,7 +228,7 @@ def _edge_list(lines: list[tuple[int, str]], directed: bool) -> nx.Graph:
         if len(fields) == 1:
             graph.nodes[fields[0]].update(attributes)
         else:
-            labels = {name: value for name, value in zip(names, fields[2:], strict=False) if value}
+            labels = {name: _value(value) for name, value in zip(names, fields[2:], strict=False) if value}
             edges.append(_Row(number, fields[:2], labels | attributes))
     graph.add_edges_from((*fields, None, attributes) for _, fields, attributes in (edges if directed else _once(edges)))
     simple = nx.DiGraph(graph) if directed else nx.Graph(graph)

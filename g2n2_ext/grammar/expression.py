@@ -108,7 +108,7 @@ def _result_shape(operation: str, first: Shape, second: Shape | None = None) -> 
             return first
         case "scale", _, _:
             hint = "; * needs a scalar, so write X Y for the product or X .* Y for the Hadamard product"
-        case _, Shape.SCALAR | Shape.COLUMN, Shape.SCALAR | Shape.COLUMN:
+        case "add" | "subtract" | "divide", _, _ if Shape.COLUMN in (first, second):
             hint = "; note that 1 is the ones vector, and 1.0 the number"
     raise MatlangError(f"'{operation}' does not take a {first}{f' and a {second}' if second else ''}{hint}")
 

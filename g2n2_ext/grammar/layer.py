@@ -25,18 +25,22 @@ EDGE_FEATURES = (ADJACENCY, apply("transpose", ADJACENCY))  # fixed parts that c
 Values = Mapping[str, Tensor]
 
 
-def fixed_values(grammar: Grammar, parts: list[Expression], edges: Tensor, layout: PairLayout) -> dict[str, Tensor]:
-    """The values of parts of rules that hold no variable, from `[P, 1 + F]`: the adjacency, then any attributes."""
-    values = {
-        str(part): edges if part is ADJACENCY else pair_transpose(edges, layout)
-        for part in parts
-        if part in EDGE_FEATURES
-    }
-    if others := [part for part in parts if part not in EDGE_FEATURES]:
-        with torch.autocast(edges.device.type, enabled=False):
-            found = compute_all([grammar.expand(part) for part in others], layout, {"A": edges[:, 0]}, exact=False)
-        values |= {str(part): value[:, None] for part, value in zip(others, found, strict=True)}
-    return values
+class FixedParts:
+    """Parts of rules that hold no variable."""
+
+    def __init__(self, grammar: Grammar, parts: list[Expression]) -> None:
+        self.parts = parts
+        self.edges = {str(part): part is not ADJACENCY for part in parts if part in EDGE_FEATURES}
+        self.others = {str(part): grammar.expand(part) for part in parts if part not in EDGE_FEATURES}
+
+    def values(self, edges: Tensor, layout: PairLayout) -> dict[str, Tensor]:
+        """From `[P, 1 + F]`: the adjacency, then any attributes."""
+        values = {key: pair_transpose(edges, layout) if flip else edges for key, flip in self.edges.items()}
+        if self.others:
+            with torch.autocast(edges.device.type, enabled=False):
+                found = compute_all(list(self.others.values()), layout, {"A": edges[:, 0]}, exact=False)
+            values |= {key: value[:, None] for key, value in zip(self.others, found, strict=True)}
+        return values
 
 
 class Input(nn.Module):
@@ -178,8 +182,8 @@ class GrammarLayer(nn.Module):
             widths = widths | {key: self.out_channels[key] for key in names}
         self.matrices, self.columns = map(nn.ModuleList, stages)
         inputs = {module.part: None for module in self.modules() if isinstance(module, Input)}
-        self.fixed = [part for part in inputs if part not in grammar.sides]
-        self._needs = [(str(part), part.shape, widths.get(str(part), 1)) for part in self.fixed]
+        self.fixed = FixedParts(grammar, [part for part in inputs if part not in grammar.sides])
+        self._needs = [(str(part), part.shape, widths.get(str(part), 1)) for part in self.fixed.parts]
         self._needs += [(part.text, part.shape, self.in_channels[part.text]) for part in grammar.sides]
 
         # One op serves a matrix with all three terms and a column that only multiplies by it.
@@ -209,7 +213,7 @@ class GrammarLayer(nn.Module):
 
     def fixed_values(self, edges: Tensor, layout: PairLayout) -> dict[str, Tensor]:
         """What the layer needs besides its variables, from `to_pairs(...)[:, 1:]`. One result serves every layer."""
-        return fixed_values(self.grammar, self.fixed, edges, layout)
+        return self.fixed.values(edges, layout)
 
     def forward(self, values: Values, layout: PairLayout) -> dict[str, Tensor]:
         for key, shape, width in self._needs:

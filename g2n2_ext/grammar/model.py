@@ -1,13 +1,14 @@
 """A whole network from a grammar."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from g2n2_ext.grammar.expression import IDENTITY, ONES, Expression, Shape
-from g2n2_ext.grammar.layer import EDGE_FEATURES, GrammarLayer, check_translatable, fixed_values
+from g2n2_ext.grammar.layer import EDGE_FEATURES, FixedParts, GrammarLayer, check_translatable
 from g2n2_ext.grammar.rules import Grammar, as_grammar
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn.model import PairModel
@@ -36,7 +37,8 @@ class GrammarModel(PairModel):
         super().__init__(*arguments, **options)
 
         layer: Any = self.layers[0]
-        self.fixed = list(dict.fromkeys([*layer.fixed, *(side for sides in self.terminals.values() for side in sides)]))
+        self.fixed = FixedParts(grammar, [*layer.fixed.parts, *chain.from_iterable(self.terminals.values())])
+        self.first_inputs = {key: list(map(str, sides)) for key, sides in self.terminals.items()}
         nodes = sum(widths[key] for widths in self.widths for key in self.column_names)
         pairs = [sum(widths[key] for key in self.matrix_names) or 1 for widths in self.widths]
         if self.level in ("graph", "node"):
@@ -62,8 +64,8 @@ class GrammarModel(PairModel):
     ) -> Iterator[tuple[Tensor | None, Tensor]]:
         x, pairs = next(super().states(x, pairs, layout, pos))
         identity, edges, lifted = pairs.tensor_split([1, 1 + self.edge_channels], 1)
-        fixed = fixed_values(self.grammar, self.fixed, edges, layout)
-        given = {key: [fixed[str(side)] for side in sides] for key, sides in self.terminals.items()}
+        fixed = self.fixed.values(edges, layout)
+        given = {key: [fixed[part] for part in parts] for key, parts in self.first_inputs.items()}
         values = {key: _join([x, *given[key]]) for key in self.column_names}
         values |= {key: _join([identity, *given[key], lifted]) for key in self.matrix_names}
 

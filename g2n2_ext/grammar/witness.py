@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from g2n2_ext.grammar.derivation import growing_sides, operand_sizes, sentence_of, sentences
 from g2n2_ext.grammar.evaluation import batch_of, evaluate_all
@@ -124,12 +125,13 @@ class _Span:
 
     def __init__(self, dimensions: tuple[int, ...]) -> None:
         self.levels: dict[int, list[tuple[Expression, np.ndarray]]] = {}
-        self.echelon = np.zeros((0, math.prod(dimensions)))
+        self.echelon = self.sparse = np.zeros((0, math.prod(dimensions)))
         self.pivots: list[int] = []
+        self.indicators = True  # whether the rows are the indicators of disjoint sets
 
     def extend(self, candidates: np.ndarray) -> Iterator[int]:
         """Take in each row that is independent of those before it, and yield its place."""
-        rest = _modulo(candidates - candidates[:, self.pivots] @ self.echelon)
+        rest = _modulo(candidates - candidates[:, self.pivots] @ self.sparse)
         places = np.arange(len(rest))
         while (new := rest.any(axis=1)).any():
             rest, places = rest[new], places[new]
@@ -139,6 +141,9 @@ class _Span:
             self.pivots.append(pivot)
             rest = _modulo(rest - np.outer(rest[:, pivot], row))
             yield int(places[0])
+        if len(self.pivots) > self.sparse.shape[0]:  # most of the work comes once the rows are indicators
+            self.indicators = self.echelon.sum(axis=0).max() <= 1
+            self.sparse = csr_array(self.echelon) if self.indicators else self.echelon
 
 
 def _close(grammar: Grammar, spans: dict[Expression, _Span], both: _BothGraphs) -> Expression | None:
@@ -185,7 +190,7 @@ def _holds_over_integers(grammar: Grammar, spans: dict[Expression, _Span], both:
     prime: then all that was compared are counts, which are equal if they are congruent. L1 and L3 always pass.
     """
     results = [sentence_of(grammar.start), *(side for _, side in grammar.rules())]
-    return all(span.echelon.sum(axis=0).max(initial=0) <= 1 for span in spans.values()) and all(
+    return all(span.indicators for span in spans.values()) and all(
         both.exact(result).max(initial=0) < PRIME for result in results
     )
 

@@ -49,6 +49,7 @@ def test_graph6_with_header_blank_lines_and_crlf(saved):
         "0 1\n1 2\n3\n",
         "\ufeff# a path\r\n\r\n0\t1\r\n1   2  # last\r\n3",
         'Source,Target\n"0", "1"\n1,2\n,\n3,\n',
+        ",target,,source\n,1,,0\n,2,,1\n,,,3\n",
         "0;1\n1;2\n3\n",
         "0 1 {}\n1 2 {}\n3\n",
         "0 1\n1 0\n2 1\n1 2\n3\n",
@@ -60,9 +61,14 @@ def test_edge_list_forms(saved, text):
     assert nx.to_dict_of_dicts(graph) == {"0": {"1": {}}, "1": {"0": {}, "2": {}}, "2": {"1": {}}, "3": {}}
 
 
+@pytest.mark.parametrize("text", ["node1 node2\nnode3 node4\n", "source a\nsource target\n"])
+def test_nodes_named_like_columns_keep_their_line(saved, text):
+    assert read_graph(saved("g.txt", text)).size() == 2
+
+
 def test_edge_list_labels_repeats_and_direction(saved):
     assert read_graph(saved("g.txt", "C# F# x\n")).edges["C#", "F#"] == {"label": "x"}
-    assert read_graph(saved("g.csv", "from,to,bond\nNew York,Oslo,2\n")).edges["New York", "Oslo"] == {"bond": "2"}
+    assert read_graph(saved("g.csv", "from,to,bond\nNew York,Oslo,2\n")).edges["New York", "Oslo"] == {"bond": 2}
     graph = read_graph(saved("g.txt", "a {'atom': 'C'}\na b {'bond': 2, 'key': 1}\na b {'key': 1}\n"))
     assert graph.nodes["a"] == {"atom": "C"}
     assert [bond for *_, bond in graph.edges(data="bond")] == [2, None]
@@ -87,6 +93,7 @@ def test_edge_list_labels_repeats_and_direction(saved):
         ("g.csv", "0,1\n1 2\n", "line 2 lacks"),
         ("g.csv", "0,1\n,2\n", "line 2 has an empty node name"),
         ("g.txt", "0 1\n1 0\n1 2\n", "line 3 has no equal reverse"),
+        ("g.csv", 'a,"b\nc"\n', "line 1: a quoted field"),
         ("g.txt", "0 1 {oops\n", "line 1: the attributes"),
         ("g.graphml", "<graphml><graph>", "not GraphML"),
         ("g.graphml", "<graphml><graph><edge source='a'/></graph></graphml>", "needs source and target"),

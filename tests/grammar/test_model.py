@@ -108,3 +108,15 @@ def test_untrained_networks_agree_with_wl_on_graph8c_and_sr25(data_folder):
     assert len(confused(embed(g2n2, regular))) == 105
     found = wl.classes(graphs, 1)
     assert sum(found[u] == found[v] for u, v in confused(embed(gnnml1, graphs))) == wl.confused_pairs(found) == 312
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_presets_compile_whole_and_follow_autocast(device, preset):
+    model, batch = GrammarModel(preset, 0, 8, 1, 3).to(device), pairs_of(GRAPHS, device, torch.float32)
+    expected = model.from_pairs(None, *batch)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model.from_pairs, backend="eager", fullgraph=True)(None, *batch), expected)
+    with torch.autocast(device.type, torch.bfloat16):
+        output = model.from_pairs(None, *batch)
+    assert output.dtype == torch.bfloat16
+    assert (output - expected).norm() < 0.05 * expected.norm()
