@@ -35,7 +35,7 @@ def predict(
     else:
         print(predictions.to_csv(), end="")
     say, metric = plain_console(stderr=True).print, checkpoint.encoding.metric
-    say(f"{graphs.name}: {len(graphs):,} graphs; the model uses {checkpoint.encoding.describe_inputs()}")
+    say(f"{len(graphs):,} graphs; the model uses {checkpoint.encoding.describe_inputs()}")
     if predictions.scores:
         seen = ", which include its training graphs" if graphs.fingerprint() == checkpoint.fingerprint else ""
         say(f"{metric} {show(metric, predictions.scores[metric])} on all of them{seen}")

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from g2n2_ext.backends import backend_name
+from g2n2_ext.text import printable
 from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
 
 
@@ -35,9 +36,9 @@ class TrainingProgress(Observer):
             sizes, device = fit.graphs.sizes, fit.ranks.device
             weights = sum(weight.numel() for weight in fit.trainer.model.parameters())
             processes = f", {fit.ranks.count} processes" if fit.ranks.count > 1 else ""
-            say(f"data    {fit.graphs.name}: {len(sizes):,} graphs of {sizes.min()} to {sizes.max()} nodes")
+            say(f"data    {printable(fit.graphs.name)}: {len(sizes):,} graphs of {sizes.min()} to {sizes.max()} nodes")
             say(f"inputs  {fit.encoding.describe_inputs()}")
-            say(f"task    {fit.encoding.describe_task()}")
+            say(f"task    {printable(fit.encoding.describe_task())}")
             say(f"model   {settings.model}, {settings.layers} layers of width {settings.width}, {weights:,} weights")
             say(f"device  {device}, {backend_name(device, torch.float32)} back end{processes}")
         self._fold += 1
@@ -74,8 +75,8 @@ class TrainingProgress(Observer):
             say(f"epoch {metrics['chosen_epoch']} was best on validation data")
         say(f"{metric}: " + ", ".join(f"{part} {figure(metrics[part])}" for part in ("train", "valid", "test")))
         for target in metrics["data"]["targets"] if len(metrics["data"]["targets"]) > 1 else []:
-            say(f"  {target}: test {figure(metrics['test'], f'mae_{target}')}")
+            say(f"  {printable(target)}: test {figure(metrics['test'], f'mae_{target}')}")
         say(f"a constant guess gets {figure(metrics['constant_guess'])} on the test data")
         for rule, scores in metrics.get("chosen_on_test_data", {}).items():
             say(f"optimistic, chosen on test data ({rule.replace('_', ' ')}): {figure(scores)}")
-        say(f"saved in {folder}")
+        say(f"saved in {printable(folder)}")

@@ -29,6 +29,7 @@ def train(
     data_root: RootOption = None,
     target: Annotated[list[str] | None, typer.Option(help="Learn only this target. Can be repeated.")] = None,
     model: Annotated[str, _option("g2n2 or ppgn.", "Model")] = Settings.model,
+    grammar: Annotated[str | None, _option("A grammar's file or preset name, in place of --model.", "Model")] = None,
     layers: Annotated[int, _option("Number of layers.", "Model")] = Settings.layers,
     width: Annotated[int, _option("Channels of each layer.", "Model")] = Settings.width,
     pair_width: Annotated[int | None, _option("Pair channels, if they differ from --width.", "Model")] = None,
@@ -87,6 +88,10 @@ def _given_settings(context: typer.Context) -> dict[str, Any]:
     given = {field.name: typed[field.name] for field in dataclasses.fields(Settings) if field.name in typed}
     if "target" in typed:
         given["targets"] = tuple(typed["target"])
+    if "grammar" in given:
+        from g2n2_ext.grammar import load_grammar
+
+        given = {"model": "grammar"} | given | {"grammar": load_grammar(given["grammar"]).to_text()}
     if "head" in given:
         try:
             given["head"] = tuple(map(int, given["head"].replace(",", " ").split()))

@@ -81,7 +81,7 @@ def _read(origin: Path, names: list[str], read_bytes: Callable[[str], bytes]) ->
         problem = f"several data sets ({', '.join(found)})" if found else "no file named NAME_A.txt"
         raise ValueError(f"{origin} should hold one data set in TU format, but has {problem}")
     prefix = found[0][: -len(_EDGES_SUFFIX)]
-    dataset = PurePosixPath(prefix).name
+    dataset = PurePosixPath(found[0]).name[: -len(_EDGES_SUFFIX)] or "graphs"
     spelled = {name.lower(): name for name in names}
 
     def table(part: str, columns: int | None = None) -> Tensor | None:

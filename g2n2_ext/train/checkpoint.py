@@ -1,6 +1,8 @@
 """What `model.pt` holds, and the model that it describes."""
 
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.data import Encoding
+from g2n2_ext.grammar import GrammarModel, parse_grammar
 from g2n2_ext.nn import G2N2, PPGN
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.files import load_checkpoint, save_checkpoint
@@ -20,7 +23,9 @@ WRITING_SHARE = 0.05  # of the run's time, at most
 
 def build_model(settings: Settings, encoding: Encoding) -> PairModel:
     """A new model on the CPU, whose weights depend on the seed alone."""
-    build = {"g2n2": G2N2, "ppgn": PPGN}[settings.model]
+    build: Callable[..., PairModel] = PPGN if settings.model == "ppgn" else G2N2
+    if settings.grammar is not None:
+        build = functools.partial(GrammarModel, parse_grammar(settings.grammar))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         return build(

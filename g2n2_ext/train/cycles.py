@@ -6,7 +6,10 @@ import random
 import networkx as nx
 import torch
 
+from g2n2_ext import PairLayout, to_pairs
 from g2n2_ext.data import Graphs
+from g2n2_ext.grammar.counts import cycle_counts
+from g2n2_ext.grammar.evaluation import evaluate_all
 
 LENGTHS = (3, 4, 5, 6)
 
@@ -20,7 +23,7 @@ def cycle_counting(count: int = 1000, size: int = 16, degree: int = 4, seed: int
     edges = torch.tensor([list(nx.random_regular_graph(degree, size, generator).edges) for _ in range(count)])
     edges = (edges + size * torch.arange(count)[:, None, None]).flatten(0, 1).T
     graphs = Graphs("cycles", torch.full((count,), size), torch.cat([edges, edges.flip(0)], 1))
-    members = (nx.Graph(part.T.tolist()) for part in edges.chunk(count, 1))
-    lengths = [[len(cycle) for cycle in nx.simple_cycles(graph, max(LENGTHS))] for graph in members]
-    counts = torch.tensor([[found.count(k) for found in lengths] for k in LENGTHS], dtype=torch.float64)
+    layout = PairLayout.from_sizes(graphs.sizes)
+    adjacency = to_pairs(graphs.edge_index, layout)[:, 1]
+    counts = evaluate_all([cycle_counts(length) for length in LENGTHS], layout, adjacency)
     return dataclasses.replace(graphs, targets={f"{k}-cycles": c for k, c in zip(LENGTHS, counts, strict=True)})

@@ -32,7 +32,7 @@ class Settings:
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if (self.model == "grammar") != (self.grammar is not None):
-            raise ValueError("give either a model's name or a grammar")
+            raise ValueError("give either --model g2n2, --model ppgn or --grammar FILE")
         ranges = [
             ("layers", self.layers, 1, MAX_LAYERS),
             ("width", self.width, 1, MAX_WIDTH),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from g2n2_ext import cli
+from g2n2_ext.grammar import PRESETS, load_grammar
 from g2n2_ext.train.checkpoint import Checkpoint
 from tests.graph_sets import LOOPBACK, random_graphs, write_tu
 
@@ -65,6 +66,16 @@ def test_names_default_folders_and_resuming_with_the_saved_settings(g2n2):
     assert metrics("runs/toy-2")["data"]["targets"] == ["target_2"]
 
 
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_grammar_travels_in_the_checkpoint(g2n2, preset):
+    Path("mine.grammar").write_text(load_grammar(preset).to_text(), encoding="utf-8")
+    assert g2n2("train", "toy", "--grammar", "mine.grammar", "--epochs", 1, *SMALL)[0] is None
+    Path("mine.grammar").unlink()
+    assert g2n2("train", "toy", "--resume", "--epochs", 2)[0] is None
+    assert len(g2n2("predict", "runs/toy", "toy")[1].splitlines()) == 41
+    assert Checkpoint.load("runs/toy/model.pt").model().grammar.sides == load_grammar(preset).sides
+
+
 def test_default_task(g2n2):
     assert g2n2("train", "--epochs", 1, "--batch-size", 200, *SMALL)[0] is None
     assert metrics("runs/cycles")["test"]["mae"] > 0 and "mae_6-cycles" in metrics("runs/cycles")["test"]
@@ -76,6 +87,9 @@ def test_default_task(g2n2):
         (["train", "missing.zip"], "no file or folder 'missing.zip'"),
         (["train", "toy/toy_A.txt"], "neither a folder nor an intact zip"),
         (["train", "toy", "--model", "gcn"], "model must be one of"),
+        (["train", "toy", "--model", "ppgn", "--grammar", "gcn"], "give either"),
+        (["train", "toy", "--grammar", "L3"], "reduce the grammar first"),
+        (["train", "toy", "--grammar", "missing.grammar"], "missing.grammar"),
         (["train", "toy", "--epochs", "0"], "epochs must be at least 1"),
         (["train", "toy", "--width", "100000"], "width must be from 1 to"),
         (["train", "toy", "--learning-rate", "nan"], "learning rate"),

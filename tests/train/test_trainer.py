@@ -5,6 +5,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from g2n2_ext.data import Encoding, ResidentGraphs
+from g2n2_ext.grammar import load_grammar
 from g2n2_ext.train.capture import choose_capacity
 from g2n2_ext.train.checkpoint import build_model
 from g2n2_ext.train.evaluation import model_outputs
@@ -13,6 +14,11 @@ from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.trainer import Trainer
 from tests.graph_sets import LOOPBACK, random_graphs
 
+MODELS = {
+    "g2n2": {},
+    "ppgn": {"model": "ppgn"},
+    "gcn": {"model": "grammar", "grammar": load_grammar("gcn").to_text()},
+}
 SKEWED = [2, 3, 20, 1, 0, 4, 3, 19, 2, 5, 3]
 
 
@@ -34,7 +40,7 @@ def gradients_of_each_step(trainer):
 
 
 def skewed_run(ranks, model):
-    trainer = make_trainer(SKEWED, ranks, max_pairs=100, model=model)  # a large graph is alone: one rank gets nothing
+    trainer = make_trainer(SKEWED, ranks, max_pairs=100, **MODELS[model])  # a large graph is alone: a rank is idle
     gradients = gradients_of_each_step(trainer)
     outputs = model_outputs(trainer.model, trainer.data, np.arange(len(SKEWED)), Settings(max_pairs=100), ranks)
     return gradients, outputs, trainer.run_epoch(1).float()
@@ -43,7 +49,7 @@ def skewed_run(ranks, model):
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-    results = {model: skewed_run(Ranks(torch.device("cpu"), rank, 2), model) for model in ("g2n2", "ppgn")}
+    results = {model: skewed_run(Ranks(torch.device("cpu"), rank, 2), model) for model in MODELS}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -76,10 +82,10 @@ def test_one_huge_batch_does_not_set_the_capacity():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("model", ["g2n2", "ppgn"])
+@pytest.mark.parametrize("model", MODELS)
 def test_replays_train_as_eager_steps_do_and_never_wait(model):
     sizes = [*np.random.default_rng(0).integers(0, 12, 602), 25]
-    eager, captured = (make_trainer(sizes, Ranks(torch.device("cuda")), c, model=model) for c in (False, True))
+    eager, captured = (make_trainer(sizes, Ranks(torch.device("cuda")), c, **MODELS[model]) for c in (False, True))
     assert 0 < sum(not extent.fits(captured.captured.capacity) for extent in captured.plan(0).extents) < 10
     for trainer in (eager, captured):
         trainer.learning_rate.zero_()
