@@ -182,6 +182,8 @@ def _take_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
         # Nodes may be called node1 or source as well, but then so are others.
         stems = {header.fields[end].rstrip(string.digits) for end in ends}
         if ends == [0, 1] and any(name.rstrip(string.digits) in stems for row in others for name in row.fields[:2]):
+            if header is rows[0] and stems == set(header.fields[:2]):
+                raise ValueError(f"line {header.number} may name the columns or be an edge: rename them, or move it")
             header = None
     if header is None:
         numeric = [all(_NUMBER.fullmatch(name) for name in row.fields[:2]) for row in rows]

@@ -233,7 +233,8 @@ class GrammarLayer(nn.Module):
         (matrix,), (column,) = stages
         (term,) = column.terms
         on_pairs, on_nodes, mix = matrix.fused_weights(), mlp_weights(column.mlp), term.mix
-        if not (on_pairs and on_nodes and are_plain([matrix, column, term, mix], (Update, Update, Term, Aggregation))):
+        modules, kinds = [matrix, column, term, mix, *term.operands], (Update, Update, Term, Aggregation, Input, Input)
+        if not (on_pairs and on_nodes and are_plain(modules, kinds)):
             return None
         x, pairs = values[column.key], values[matrix.key]
         x, pairs = g2n2_layer(x, pairs, layout, on_pairs, mix.weight, UpdateWeights(*on_nodes))

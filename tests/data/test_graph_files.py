@@ -94,6 +94,7 @@ def test_edge_list_labels_repeats_and_direction(saved):
         ("g.csv", "0,1\n,2\n", "line 2 has an empty node name"),
         ("g.txt", "0 1\n1 0\n1 2\n", "line 3 has no equal reverse"),
         ("g.csv", 'a,"b\nc"\n', "line 1: a quoted field"),
+        ("g.csv", "source,target\nsource,a\n", "line 1 may name the columns or be an edge"),
         ("g.txt", "0 1 {oops\n", "line 1: the attributes"),
         ("g.graphml", "<graphml><graph>", "not GraphML"),
         ("g.graphml", "<graphml><graph><edge source='a'/></graph></graphml>", "needs source and target"),
