@@ -1,0 +1,152 @@
+"""The channel-wise n×n product.
+
+The grid has a program per node, and a graph's programs share its tiles, so a ragged batch needs no schedule.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from g2n2_ext.kernels import tiles
+from g2n2_ext.kernels.blocks import locate, real_count, zero_spare_rows
+from g2n2_ext.layout import PairLayout
+
+ROW_MAJOR_UP_TO = 64  # nodes; larger graphs repay the copies to planes and back
+
+
+@triton.jit
+def _multiply_planes(
+    a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
+    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    local, n, _, first_pair = locate(tl.program_id(0), batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)
+    across = tl.cdiv(n, TILE)
+    for item in range(local + n * tl.program_id(1), across * across * CHANNELS, tl.maximum(n, 1) * tl.num_programs(1)):
+        plane = (item // (across * across)).to(tl.int64) * stride + first_pair
+        i = (item // across % across * TILE + tl.arange(0, TILE))[:, None]
+        j = (item % across * TILE + tl.arange(0, TILE))[None, :]
+        acc = tl.zeros((TILE, TILE), tl.float32)
+        for start in range(0, n, STEP):
+            k = start + tl.arange(0, STEP)
+            in_a = k[None, :] * n + i if TRANSPOSE_A else i * n + k[None, :]
+            in_b = j * n + k[:, None] if TRANSPOSE_B else k[:, None] * n + j
+            a = tl.load(a_ptr + plane + in_a, mask=(i < n) & (k[None, :] < n), other=0.0)
+            b = tl.load(b_ptr + plane + in_b, mask=(j < n) & (k[:, None] < n), other=0.0)
+            acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        tl.store(out_ptr + plane + (i * n + j), acc.to(out_ptr.dtype.element_ty), mask=(i < n) & (j < n))
+
+    if tl.program_id(1) == 0:
+        for channel in range(tl.program_id(0), CHANNELS, tl.num_programs(0)):
+            for spare in range(real_count(pair_ptr_ptr, num_graphs), stride, 128):
+                rows = spare + tl.arange(0, 128)
+                tl.store(out_ptr + tl.cast(channel, tl.int64) * stride + rows, 0.0, mask=rows < stride)
+
+
+@triton.jit(do_not_specialize=["num_graphs"])
+def _planar_kernel(
+    a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
+    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    _multiply_planes(
+        a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
+        TRANSPOSE_A, TRANSPOSE_B, TILE, STEP, PRECISION,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["num_graphs"])
+def _planar_backward_kernel(
+    grad_ptr, a_ptr, b_ptr, grad_a_ptr, grad_b_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride,
+    CHANNELS: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(2) == 0:
+        _multiply_planes(
+            grad_ptr, b_ptr, grad_a_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
+            False, True, TILE, STEP, PRECISION,
+        )  # fmt: skip
+    else:
+        _multiply_planes(
+            a_ptr, grad_ptr, grad_b_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
+            True, False, TILE, STEP, PRECISION,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["num_graphs", "num_pairs"])
+def _row_major_kernel(
+    a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, num_pairs, CHANNELS: tl.constexpr,
+    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    """Without tensor cores: lanes run along the channels, and each holds a block of (i, j) in registers."""
+    local, n, _, first_pair = locate(tl.program_id(0), batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)
+    c = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C))[None, None, :]
+    across = tl.cdiv(n, TILE)
+    for item in range(local, across * across, tl.maximum(n, 1)):
+        i = (item // across * TILE + tl.arange(0, TILE))[:, None, None]
+        j = (item % across * TILE + tl.arange(0, TILE))[None, :, None]
+        a_at = a_ptr + (first_pair + (i if TRANSPOSE_A else i * n)) * CHANNELS + c
+        b_at = b_ptr + (first_pair + (j * n if TRANSPOSE_B else j)) * CHANNELS + c
+        acc = tl.zeros((TILE, TILE, BLOCK_C), tl.float32)
+        for _k in range(n):
+            a = tl.load(a_at, mask=(i < n) & (c < CHANNELS), other=0.0)
+            b = tl.load(b_at, mask=(j < n) & (c < CHANNELS), other=0.0)
+            acc += a.to(tl.float32) * b.to(tl.float32)
+            a_at += n * CHANNELS if TRANSPOSE_A else CHANNELS
+            b_at += CHANNELS if TRANSPOSE_B else n * CHANNELS
+        out_at = out_ptr + (first_pair + (i * n + j)) * CHANNELS + c
+        tl.store(out_at, acc.to(out_ptr.dtype.element_ty), mask=(i < n) & (j < n) & (c < CHANNELS))
+    zero_spare_rows(out_ptr, real_count(pair_ptr_ptr, num_graphs), num_pairs, CHANNELS)
+
+
+def graph_arguments(layout: PairLayout) -> tuple[Tensor, Tensor, Tensor, int]:
+    """What `locate` reads."""
+    return layout.batch, layout.ptr, layout.pair_ptr, layout.num_graphs
+
+
+def typical_size(layout: PairLayout) -> int:
+    """The size of the average node's graph."""
+    return layout.num_pairs // layout.num_nodes
+
+
+def new_planes(rows: Tensor, channels: int) -> Tensor:
+    return rows.new_empty(channels, tiles.plane_stride(rows))
+
+
+def _planar_launch(planes: Tensor, layout: PairLayout) -> tuple[int, tiles.Tiles]:
+    """Programs per node, so that each has about one tile, and the tiles."""
+    size = typical_size(layout)
+    chosen = tiles.planar_matmul(size, tiles.precision(planes.dtype))
+    work = tiles.ceil_div(size, chosen["TILE"]) ** 2 * planes.shape[0]
+    return min(max(1, work // max(size, 1)), 1024), chosen
+
+
+def planar_matmul(a: Tensor, b: Tensor, out: Tensor, layout: PairLayout, transposes: tuple[bool, bool]) -> None:
+    share, chosen = _planar_launch(a, layout)
+    channels, stride = a.shape
+    _planar_kernel[layout.num_nodes, share](
+        a, b, out, *graph_arguments(layout), stride, channels, *transposes, **chosen
+    )
+
+
+def planar_matmul_backward(grad: Tensor, a: Tensor, b: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
+    share, chosen = _planar_launch(a, layout)
+    channels, stride = a.shape
+    grads = a.new_empty(a.shape), a.new_empty(a.shape)
+    _planar_backward_kernel[layout.num_nodes, share, 2](
+        grad, a, b, *grads, *graph_arguments(layout), stride, channels, **chosen
+    )
+    return grads
+
+
+def matmul(a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpose_b: bool) -> Tensor:
+    num_pairs, channels = a.shape
+    if not num_pairs:
+        return a.new_empty(a.shape)
+    if typical_size(layout) > ROW_MAJOR_UP_TO:
+        left, right, product = (new_planes(a, channels) for _ in range(3))
+        left[:, :num_pairs], right[:, :num_pairs] = a.T, b.T
+        planar_matmul(left, right, product, layout, (transpose_a, transpose_b))
+        return a.new_empty(a.shape).copy_(product[:, :num_pairs].T)
+    out, chosen = a.new_empty(a.shape), tiles.row_major_matmul(channels)
+    _row_major_kernel[layout.num_nodes, tiles.ceil_div(channels, chosen["BLOCK_C"])](
+        a, b, out, *graph_arguments(layout), num_pairs, channels, transpose_a, transpose_b, **chosen
+    )
+    return out

@@ -1,0 +1,76 @@
+"""Compile the Triton kernels for a GPU that need not be there: `python -m tests.kernels.compile_for 90`.
+
+The real launchers run on CPU tensors against a stand-in driver, and each launch only compiles. Prints a line of JSON
+for each distinct kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"kernel": kernel.name, "registers": registers, "spill": stack, "shared": kernel.metadata.shared}
+
+
+def compile_launches(capability, report):
+    """From now on a launch compiles its kernel, and calls `report` with what that needs."""
+    from g2n2_ext.ops import plan
+
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            report(resources(kernel))
+
+    triton.JITFunction.run = compile_only
+    plan.backend_name = lambda device, dtype: "triton"
+
+
+def main(capability):
+    from g2n2_ext.nn import G2N2Layer
+    from tests.ops import cases
+    from tests.targets import Target, outputs_and_gradients
+
+    compile_launches(capability, lambda found: print(json.dumps(found), flush=True))
+    single, half = Target("triton"), Target("triton", dtype=torch.bfloat16)
+    small, large = single.layout([20, 9]), single.layout([130])
+    for target, width, layout in ((single, 4, large), (single, 32, small), (single, 128, large), (half, 64, small)):
+        layer = G2N2Layer(width, width, width, width).to(target.dtype)
+        inputs = target.randn(layout.num_nodes, width), target.randn(layout.num_pairs, width)
+        outputs_and_gradients(partial(layer, layout=layout), inputs)
+    for case in (cases.matmul(64), cases.pool(64, "graph", "max"), cases.linear(400, 400, 400, relu=True)):
+        outputs_and_gradients(partial(case.op, small), case.inputs(single, small))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
