@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 
 from torch import nn
+from torch.nn.modules import module as every
 
 
 def are_plain(modules: Iterable[nn.Module], kinds: Iterable[type]) -> bool:
     """False once a module was replaced, parametrized, patched or hooked. Then the layer must call it."""
+    if every._global_forward_hooks or every._global_forward_pre_hooks:
+        return False
+    if every._global_backward_hooks or every._global_backward_pre_hooks:
+        return False
     for module, kind in zip(modules, kinds, strict=False):
         if type(module) is not kind or "forward" in module.__dict__:
             return False

@@ -19,11 +19,20 @@ from g2n2_ext.ops.structure import pair_diag
 EXPANSION = 4  # an MLP's hidden width over the layer's input width
 
 
+class _LayerNorm(nn.LayerNorm):
+    """Notes whether `eps` is the kernels'. Under `dynamic=True`, comparing floats in `forward` would compile twice."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "eps":
+            self.is_fusable: bool = value == NORM_EPS
+
+
 def update_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     """The MLP that `pair_update` and `node_update` compute."""
     return nn.Sequential(
         nn.Linear(inputs, hidden, bias=False),
-        nn.LayerNorm(hidden, eps=NORM_EPS),
+        _LayerNorm(hidden, eps=NORM_EPS),
         nn.GELU(),
         nn.Linear(hidden, outputs, bias=False),
     )
@@ -32,13 +41,13 @@ def update_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 def mlp_weights(mlp: nn.Module) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
     """The four weights of an `update_mlp`, or None if it no longer computes what the fused ops do."""
     parts: list[Any] = list(mlp._modules.values())
-    if len(parts) != 4 or not are_plain([mlp, *parts], (nn.Sequential, nn.Linear, nn.LayerNorm, nn.GELU, nn.Linear)):
+    if len(parts) != 4 or not are_plain([mlp, *parts], (nn.Sequential, nn.Linear, _LayerNorm, nn.GELU, nn.Linear)):
         return None
     first, norm, gelu, last = parts
     scale, shift = norm.weight, norm.bias
     if first.bias is not None or last.bias is not None or scale is None or shift is None:
         return None
-    return (first.weight, scale, shift, last.weight) if norm.eps == NORM_EPS and gelu.approximate == "none" else None
+    return (first.weight, scale, shift, last.weight) if norm.is_fusable and gelu.approximate == "none" else None
 
 
 class Aggregation(nn.Module):
