@@ -33,14 +33,14 @@ def use_precision(name: str) -> Iterator[None]:
 @functools.cache
 def peak_flops(device: torch.device, precision: str) -> float:
     """FLOP/s, measured now, of a large matrix product. A CPU computes every precision in float32."""
-    size, dtype = (4096, PRECISIONS[precision]) if device.type == "cuda" else (1536, torch.float32)
+    size, dtype = (4096, PRECISIONS[precision]) if device.type == "cuda" else (1024, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products = [lambda: matrix @ matrix]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():  # MKL leaves half of an AMD core idle
         blocked = matrix.to_mkldnn()
         products.append(lambda: torch.ops.aten.mkldnn_linear(blocked, blocked))
-    with use_precision(precision):
-        return 2 * size**3 / min(time_step(product, device, 0.05).seconds for product in products)
+    with use_precision(precision):  # the best of several tries, since other work only ever slows one down
+        return 2 * size**3 / min(time_step(product, device, 0).seconds for product in products * 3)
 
 
 def describe_machine() -> dict[str, str]:
