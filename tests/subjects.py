@@ -3,6 +3,7 @@
 import copy
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from g2n2_ext import PairLayout, nn, use_backend
@@ -17,6 +18,7 @@ BUILDERS = {
     "PPGN": lambda **options: nn.PPGN(WIDTH, WIDTH, 2, 3, edge_dim=2, **options),
 }
 LAYERS, MODELS = list(BUILDERS)[:2], list(BUILDERS)[2:]
+every_kind = pytest.mark.parametrize("kind", BUILDERS)
 
 
 class Batch(NamedTuple):

@@ -3,7 +3,10 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,6 @@ from torch.utils.data import DataLoader
 
 from g2n2_ext.bench.measure import peak_memory
 from tests.subjects import (
-    BUILDERS,
     LAYERS,
     MODELS,
     assert_accurate,
@@ -20,13 +22,19 @@ from tests.subjects import (
     assert_same_but_for_rounding,
     build,
     draw,
+    every_kind,
     loss,
     run,
     step,
 )
 
-every_kind = pytest.mark.parametrize("kind", BUILDERS)
 half_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def test_importing_the_package_loads_no_library_but_torch():
+    code = "import sys, torch; known = set(sys.modules); import g2n2_ext; print(*set(sys.modules) - known)"
+    added = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True).split()
+    assert {name.split(".")[0] for name in added} - sys.stdlib_module_names == {"g2n2_ext"}
 
 
 @every_kind

@@ -6,19 +6,17 @@ import torch
 from g2n2_ext import PairLayout, nn
 from g2n2_ext.bench.measure import capture, free_memory, relative_error
 from tests.subjects import (
-    BUILDERS,
     MODELS,
     Batch,
     assert_equal,
     assert_same_but_for_rounding,
     build,
     draw,
+    every_kind,
     loss,
     run,
     step,
 )
-
-every_kind = pytest.mark.parametrize("kind", BUILDERS)
 
 
 @every_kind

@@ -9,9 +9,7 @@ from torch import func
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import parametrize, prune
 
-from tests.subjects import BUILDERS, LAYERS, assert_same_but_for_rounding, build, draw, loss, run, step
-
-every_kind = pytest.mark.parametrize("kind", BUILDERS)
+from tests.subjects import BUILDERS, LAYERS, assert_same_but_for_rounding, build, draw, every_kind, loss, run, step
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
 import torch
 
@@ -28,8 +29,13 @@ def warm_caches(
         for precision in precisions
         for workload in workloads
     ]
-    with multiprocessing.get_context("spawn").Pool(min(processes, len(jobs))) as pool:
-        yield from filter(None, pool.imap_unordered(_warm, jobs))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))  # CUDA does not survive a fork
+    try:
+        yield from filter(None, (done.result() for done in as_completed([pool.submit(_warm, job) for job in jobs])))
+    except BrokenExecutor as error:
+        raise OSError("a warming process died; if memory ran out, use fewer") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _warm(job: tuple[Workload, str, str, torch.device]) -> str | None:

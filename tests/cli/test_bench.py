@@ -46,9 +46,16 @@ def test_bad_options_are_named(arguments, cause):
         run("bench", *arguments.split())
 
 
+def test_warming_runs_ours_in_a_worker_and_times_nothing():
+    (line,) = run("bench", "--sizes", 3, "--baselines", "none", "--warm", 1).splitlines()
+    assert line.startswith("custom, float32, ours: ready")
+
+
 def test_list_shows_the_workloads():
     assert "64 QM9 molecules" in run("bench", "--list")
 
 
 def test_info_names_the_back_ends():
-    assert f"{next(iter(INSTRUCTION_SETS))} for float32, bfloat16, float16; reference for float64" in run("info")
+    shown, best = " ".join(run("info").split()), next(iter(INSTRUCTION_SETS))
+    assert f"pair ops on cpu {best} for float32, bfloat16, float16; reference for float64" in shown
+    assert f"assignment and matching on cpu {best}" in shown
