@@ -56,10 +56,12 @@ class LayerProblem:
     def contenders(self, names: Sequence[str] = BASELINES) -> list[Contender]:
         """Ours, and those of the baselines `names` that this model has."""
         is_block = self.workload.model == "ppgn" and self.workload.dropin
-        ours = [] if is_block else [self._contender("ours", self._our_layer, padded=False)]
+        ours = [self._contender("ours", self._our_layer, padded=False)]
         if self.workload.dropin:
             adapter = self._contender("ours, drop-in", self._dropin_layer, padded=is_block)
-            ours.append(dataclasses.replace(adapter, capturable=is_block and not self.ragged))  # else it reads sizes
+            adapter = dataclasses.replace(adapter, capturable=is_block and not self.ragged)  # else it reads sizes
+            # The block takes the baselines' own input, so it comes first and the speed-ups are its own.
+            ours.insert(0 if is_block else 1, adapter)
         known = PLAIN[self.workload.model]
         return ours + [self._baseline(name, self.dtype) for name in names if name.removesuffix("-compiled") in known]
 

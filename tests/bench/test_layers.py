@@ -25,7 +25,7 @@ def test_every_contender_gives_the_float64_answer(device, model, precision):
     workload = Workload("small", "", (5, 1, 9), 6, 8, model, layers=2, dropin=True)
     with use_precision(precision):
         comparison = compare(LayerProblem(workload, device, precision).case(EAGER), seconds=0)
-    assert [entry.note for entry in comparison.measurements] == [""] * (5 if model == "g2n2" else 2)
+    assert [entry.note for entry in comparison.measurements] == [""] * (5 if model == "g2n2" else 3)
     assert comparison.speed_up() > 0
 
 
