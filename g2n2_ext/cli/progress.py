@@ -1,5 +1,7 @@
 """What `g2n2 train` prints."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,20 @@ class TrainingProgress(Observer):
         self.bar = Progress(console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
         self._task = self.bar.add_task("steps", total=None)
         self._fold = 0
+
+    @contextmanager
+    def watching(self, folder: Path) -> Iterator[None]:
+        """Shows the bar, and says what to do after Ctrl-C or when memory runs out."""
+        try:
+            with self.bar:
+                yield
+        except KeyboardInterrupt:
+            self.console.print(f"stopped; to go on, repeat the command with --resume --out {printable(folder)}")
+            raise
+        except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise ValueError("out of memory: lower --max-pairs, --batch-size or --width") from error
+            raise
 
     def started(self, fit: Fit) -> None:
         settings, say = fit.settings, self.console.print

@@ -64,7 +64,7 @@ def train(
             settings = dataclasses.replace(Checkpoint.load(checkpoints[0]).settings, **given)
         elif resume:
             progress.console.print(f"{folder} has no checkpoint yet, so the run starts at epoch 1")
-        with progress.bar:
+        with progress.watching(folder):
             metrics = train_run(
                 graphs,
                 settings,

@@ -63,9 +63,8 @@ class Trainer:
         self._loss_scale = ranks.count / min(settings.batch_size, len(train))
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=data.device)
 
-        on_gpu = data.device.type == "cuda"
         self.learning_rate = torch.tensor(settings.learning_rate, device=data.device)  # a replay sees changes to it
-        self.optimizer = torch.optim.Adam(self._weights, self.learning_rate, fused=True, capturable=on_gpu)
+        self.optimizer = torch.optim.Adam(self._weights, self.learning_rate, fused=True)
 
         self._train = train
         sizes = torch.from_numpy(data.host_sizes[train])
@@ -73,7 +72,7 @@ class Trainer:
         self.captured: CapturedStep | None = None
         first = self.plan(0).extents  # also in a resumed run, which must take the same path
         self._averaging_rate = min(max(2 / len(first), MIN_AVERAGING_RATE), 1.0)
-        if on_gpu and capture and ranks.count == 1:
+        if data.device.type == "cuda" and capture and ranks.count == 1:
             self.captured = CapturedStep(self.update, data, choose_capacity(first))
 
     def plan(self, epoch: int) -> Plan:
@@ -104,6 +103,8 @@ class Trainer:
         self.optimizer.zero_grad()
         loss = self._loss(batch)
         (loss * self._loss_scale).backward()
+        if self.captured:  # fused Adam does the same either way, but refuses or warns if the flag does not match
+            self.optimizer.param_groups[0]["capturable"] = torch.cuda.is_current_stream_capturing()
         self.optimizer.step()
         with torch.no_grad():
             self._loss_sum += loss

@@ -12,6 +12,7 @@ import torch
 from g2n2_ext import cli
 from g2n2_ext.grammar import PRESETS, load_grammar
 from g2n2_ext.train.checkpoint import Checkpoint
+from g2n2_ext.train.trainer import Trainer
 from tests.graph_sets import LOOPBACK, random_graphs, write_tu
 
 SMALL = ["--layers", "1", "--width", "4", "--head", "8", "--device", "cpu"]
@@ -108,6 +109,17 @@ def test_bad_input_gets_one_line(g2n2, arguments, message):
     error, _ = g2n2(*arguments)
     assert message in error and "\n" not in error
     assert not list(Path().rglob("model.pt"))
+
+
+def test_ctrl_c_and_lack_of_memory_say_what_to_do(g2n2, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "update", interrupt)
+    error, printed = g2n2("train", "toy", "--out", "run", *SMALL)
+    assert error and "--resume --out run" in printed
+    monkeypatch.setattr(Trainer, "update", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory: lower --max-pairs" in g2n2("train", "toy", *SMALL)[0]
 
 
 def test_resume_after_a_kill(g2n2):
