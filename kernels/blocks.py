@@ -40,6 +40,29 @@ def load_vector(ptr, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _split(values):
+    """float32 as its nearest TF32 value and the rest."""
+    high = ((values.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
+def dot(a, b, acc, PRECISION: tl.constexpr):
+    if PRECISION == "split" or PRECISION == "chain":
+        a_high, a_low = _split(a)
+        b_high, b_low = _split(b)
+        if PRECISION == "chain":
+            small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, acc, input_precision="tf32"), input_precision="tf32")
+            acc = tl.dot(a_high, b_high, small, input_precision="tf32")
+        else:
+            small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
+            acc += tl.dot(a_high, b_high, small, input_precision="tf32")
+    else:
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
 def apply_weight(
     acc, tile, weight_ptr, ins, outs, INS: tl.constexpr, OUTS: tl.constexpr,
     ROW_LENGTH: tl.constexpr, BACKWARD: tl.constexpr, PRECISION: tl.constexpr,
@@ -50,7 +73,7 @@ def apply_weight(
     else:
         offsets = ins[:, None] + outs[None, :] * ROW_LENGTH
     weight = tl.load(weight_ptr + offsets, mask=(ins < INS)[:, None] & (outs < OUTS)[None, :], other=0.0)
-    return tl.dot(tile, weight.to(tile.dtype), acc, input_precision=PRECISION)
+    return dot(tile, weight.to(tile.dtype), acc, PRECISION)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from g2n2_ext.kernels import tiles
-from g2n2_ext.kernels.blocks import load, locate, project, real_count, store, zero_spare_rows
+from g2n2_ext.kernels.blocks import dot, load, locate, project, real_count, store, zero_spare_rows
 from g2n2_ext.kernels.products import graph_arguments, typical_size
 from g2n2_ext.layout import PairLayout
 
@@ -24,7 +24,7 @@ def _matvec_kernel(
     for j in range(0, n, STEP):
         pairs = load(pairs_ptr, None, row + j, row + n, first_c + tl.arange(0, BLOCK_C), C, STEP)
         x = load(x_ptr, None, first_node + j, first_node + n, d, D, STEP)
-        acc = tl.dot(tl.trans(pairs), x, acc, input_precision=PRECISION)
+        acc = dot(tl.trans(pairs), x, acc, PRECISION)
     store(mixed_ptr + node.to(tl.int64) * (C * D), None, first_c, C, d, acc, D)
 
 
@@ -63,7 +63,7 @@ def _grad_x_kernel(
             places = (first_pair + (k // C * n + j)) * C + k % C
             pairs = tl.load(pairs_ptr + places, mask=(j < n) & (k < n * C), other=0.0)
             mixed = load(mixed_ptr, None, first_node * C + start, (first_node + n) * C, d, D, STEP)
-            acc = tl.dot(pairs, mixed, acc, input_precision=PRECISION)
+            acc = dot(pairs, mixed, acc, PRECISION)
         store(out_ptr, None, first_node + local * ROWS, first_node + n, d, acc, D)
     zero_spare_rows(out_ptr, real_count(ptr_ptr, num_graphs), num_nodes, D)
 

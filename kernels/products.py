@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from g2n2_ext.kernels import tiles
-from g2n2_ext.kernels.blocks import locate, real_count, zero_spare_rows
+from g2n2_ext.kernels.blocks import dot, locate, real_count, zero_spare_rows
 from g2n2_ext.layout import PairLayout
 
 ROW_MAJOR_UP_TO = 64  # nodes; larger graphs repay the copies to planes and back
@@ -32,7 +32,7 @@ def _multiply_planes(
             in_b = j * n + k[:, None] if TRANSPOSE_B else k[:, None] * n + j
             a = tl.load(a_ptr + plane + in_a, mask=(i < n) & (k[None, :] < n), other=0.0)
             b = tl.load(b_ptr + plane + in_b, mask=(j < n) & (k[:, None] < n), other=0.0)
-            acc = tl.dot(a, b, acc, input_precision=PRECISION)
+            acc = dot(a, b, acc, PRECISION)
         tl.store(out_ptr + plane + (i * n + j), acc.to(out_ptr.dtype.element_ty), mask=(i < n) & (j < n))
 
     if tl.program_id(1) == 0:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from g2n2_ext.kernels import tiles
-from g2n2_ext.kernels.blocks import gelu_and_slope, load, load_statistics, load_vector, real_count
+from g2n2_ext.kernels.blocks import dot, gelu_and_slope, load, load_statistics, load_vector, real_count
 
 MIN_RUN = 128  # rows; shorter runs spend their time on the buffers
 BUFFER_FLOATS = 2**24
@@ -46,7 +46,7 @@ def _add_product(
             right = load(rights[WHICH], stride, first, count, columns, width, left.shape[0])
         else:
             right = load(rights[WHICH], None, first, count, columns, width, left.shape[0])
-        acc = tl.dot(tl.trans(left), right, acc, input_precision=PRECISION)
+        acc = dot(tl.trans(left), right, acc, PRECISION)
     return acc
 
 
