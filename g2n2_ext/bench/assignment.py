@@ -142,8 +142,10 @@ class MatchingWorkload:
             pairs = [(a, b) for a in lefts for b in rights] if self.all_pairs else zip(lefts, rights, strict=True)
             return torch.stack([_scipy_distance(a, b) for a, b in pairs])
 
-        def prepare(distances: Callable[[Tensor, Tensor], Tensor], *where: Any) -> Step:
-            leaves = [h.to(*where, copy=True).requires_grad_() for h in inputs]
+        def prepare(
+            distances: Callable[[Tensor, Tensor], Tensor], where: torch.device, dtype: torch.dtype = torch.float32
+        ) -> Step:
+            leaves = [h.to(where, dtype, copy=True).requires_grad_() for h in inputs]
 
             def step() -> list[Tensor]:
                 result = distances(*leaves)
@@ -155,7 +157,10 @@ class MatchingWorkload:
             Contender("ours", lambda: prepare(fused, device), ours=True, capturable=True),
             Contender("torch.cdist and scipy", lambda: prepare(looped, device)),
         ]
-        expected, tolerance = prepare(looped, torch.float64)(), 100 * torch.finfo(torch.float32).eps
+        expected, tolerance = (
+            prepare(looped, torch.device("cpu"), torch.float64)(),
+            100 * torch.finfo(torch.float32).eps,
+        )
         return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, expected, tolerance)
 
 

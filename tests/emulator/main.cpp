@@ -1,6 +1,6 @@
 // Serves calls of the CUDA entry points over a pipe. Each tensor gets an allocation of its exact size, for the
 // sanitizer's sake. A request is a list of int64 values and tensors; the reply is one value and all the tensors.
-#include <memory>
+#include <unistd.h>
 
 #include "cuda/assignment.cu"
 #include "cuda/matching.cu"
@@ -49,7 +49,9 @@ int64_t serve(int64_t call) {
 int main() {
   while (true) {
     emulator::reversed = number();
+    alarm(120);  // a kernel that hangs ends the process, which fails its test
     const int64_t result = serve(number());
+    alarm(0);
     std::fwrite(&result, sizeof result, 1, stdout);
     for (const std::vector<char>& bytes : tensors)
       if (!bytes.empty()) std::fwrite(bytes.data(), bytes.size(), 1, stdout);
