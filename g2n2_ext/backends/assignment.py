@@ -42,6 +42,12 @@ def _has_kernel(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and not _obstacle(tensor.get_device()))
 
 
+def _is_few_and_large(cost: Tensor) -> bool:
+    """A GPU gives a problem one block, which is slower than a CPU core. It wins by solving many at once."""
+    rows, cols = cost.shape[-2:]
+    return min(rows, cols) >= 64 and cost.numel() <= rows * cols * min(torch.get_num_threads() + 1, 16)
+
+
 def _on_cpu() -> tuple[int, int]:
     return INSTRUCTION_SETS[instruction_set()], torch.get_num_threads()
 
@@ -72,7 +78,7 @@ def solve(
     cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, wait: bool
 ) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Total, columns, status, and whether a problem failed. Without `wait` the last may be a false no."""
-    if not _has_kernel(cost):
+    if not _has_kernel(cost) or (wait and cost.is_cuda and _is_few_and_large(cost)):
         total, columns, status, failed = solve(cost.cpu(), _to_cpu(num_rows), _to_cpu(num_cols), maximize, wait)
         return total.to(cost.device), columns.to(cost.device), status.to(cost.device), failed
     if cost.dtype not in DTYPE_CODES:

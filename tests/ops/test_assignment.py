@@ -156,7 +156,10 @@ def test_scaling_by_a_power_of_two_scales_the_total(device, size):
         cost = torch.from_numpy(KINDS[kind](np.random.default_rng(0), (size, size))).double()
         cost = (cost / 2 ** cost[cost.isfinite()].abs().sum().log2().ceil()).to(device)
         for scale in 2.0**1023, 2.0**965, 2.0**-1000:
-            assert linear_assignment(cost * scale).total.item() == linear_assignment(cost).total.item() * scale
+            assert (
+                linear_assignment(cost * scale, check=False).total.item()
+                == linear_assignment(cost).total.item() * scale
+            )
 
 
 def test_a_late_dead_end_is_found(device):
@@ -167,7 +170,8 @@ def test_a_late_dead_end_is_found(device):
 
 @pytest.mark.parametrize("shape", [(5, 5), (3, 9), (9, 3), (70, 70), (40, 70)])
 def test_a_constant_matrix_gives_the_identity(solver, shape):
-    columns = linear_assignment(torch.full(shape, 0.1, dtype=torch.float64, device=solver.device)).columns
+    cost = torch.full(shape, 0.1, dtype=torch.float64, device=solver.device)
+    columns = linear_assignment(cost, check=False).columns
     assert columns.tolist() == [row if row < shape[1] else -1 for row in range(shape[0])]
 
 
@@ -317,6 +321,14 @@ def test_side_stream_and_more_than_two_billion_entries():
             totals = linear_assignment(cost).total[-16:]
             torch.testing.assert_close(totals.cpu(), linear_assignment(cost[-16:].cpu()).total)
             del cost
+
+
+@pytest.mark.cuda
+def test_a_few_large_problems_come_back_from_the_cpu():
+    cost = torch.rand(2, 200, 150, device="cuda", requires_grad=True)
+    torch.testing.assert_close(linear_assignment(cost, [200, 90]), linear_assignment(cost, [200, 90], check=False))
+    with pytest.raises(ValueError, match="problem 0 is invalid"):
+        linear_assignment(cost * math.nan)
 
 
 @pytest.mark.cuda
