@@ -22,6 +22,13 @@ struct Panel {
   Index upcoming_step;
 };
 
+G2N2_INLINE void prefetch_later_rows(const Factor& a, Index rows, Index depth) {
+  if (a.column_stride == 1)
+    prefetch(rows, depth, {a.from(2 * rows).data, a.row_stride});
+  else
+    prefetch(depth, 1, {a.from(2 * LINE).data, a.column_stride});
+}
+
 template <int ROWS, int VECTORS, bool RAGGED>
 void multiply_blocks(Panel& panel, Index blocks) {
   const Lanes tail(panel.width - (VECTORS - 1) * LANES);
@@ -29,7 +36,7 @@ void multiply_blocks(Panel& panel, Index blocks) {
     return RAGGED && v == VECTORS - 1 ? tail.load(row + v * LANES) : load(row + v * LANES);
   };
   for (; blocks > 0; --blocks) {
-    if (panel.fetch_a) prefetch(ROWS, panel.depth, {panel.a.from(2 * ROWS).data, panel.a.row_stride});
+    if (panel.fetch_a) prefetch_later_rows(panel.a, ROWS, panel.depth);
     if (panel.fetch_out) prefetch(ROWS, VECTORS * LANES + 1, panel.out);
 
     Vec sum[ROWS][VECTORS];
@@ -121,7 +128,8 @@ G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, Co
                                   const GemmOptions& options) {
   alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
   constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches
-  const bool pack = worth_packing(m, k, b), far_a = a.column_stride == 1 && m * a.row_stride > FAR;
+  const bool pack = worth_packing(m, k, b),
+             far_a = most(m * a.row_stride, k * a.column_stride) > FAR && n > PANEL_WIDTH / 2;
   Panel panel{a, b, {}, out, 0, 0, false, false, m * out.stride > FAR, reinterpret_cast<const char*>(b.data), 0};
   if (options.upcoming.count > 0) {
     const Index steps = most(1, ceil_div(m, block_rows(PANEL_VECTORS)) * ceil_div(n, PANEL_WIDTH) * k);

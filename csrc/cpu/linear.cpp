@@ -11,20 +11,26 @@ Index threads_for_linear(const Batch& batch, Index inputs, Index outputs) {
   return threads_for(batch, batch.real_pairs() * (inputs + 4.0) * ceil_div(outputs, LANES));
 }
 
-// Applies the ReLU's mask, if there was one, and adds each column's sum to `bias`.
+// Applies the ReLU's mask, if there was one, and adds each column's sum to `bias`. A few rows at a time, so that
+// memory is read nearly in order and float32 sums stay short.
 void mask_and_sum(Index rows, Index columns, ConstMatrix grad, ConstMatrix activated, Matrix masked, double* bias) {
-  for (Index column = 0; column < columns; column += LANES) {
-    const Lanes lanes(columns - column);
-    const auto read = [&](Index row) {
-      Vec value = lanes.load(grad[row] + column);
-      if (activated.data) store(masked[row] + column, value = lanes.load(activated[row] + column) <= 0 ? Vec{} : value);
-      return value;
-    };
-    Vec sum{};
-    Index row = 0;
-    for (; row + 4 <= rows; row += 4) sum += (read(row) + read(row + 1)) + (read(row + 2) + read(row + 3));
-    for (; row < rows; ++row) sum += read(row);
-    for (int lane = 0; lane < LANES; ++lane) bias[column + lane] += sum[lane];
+  constexpr Index BAND = 24;
+  for (Index first = 0; first < rows; first += BAND) {
+    for (Index column = 0; column < columns; column += LANES) {
+      const Lanes lanes(columns - column);
+      Vec sum{};
+      for (Index row = first; row < least(first + BAND, rows); ++row) {
+        Vec value = lanes.load(grad[row] + column);
+        prefetch(grad[row + BAND] + column);
+        if (activated.data) {
+          prefetch(activated[row + BAND] + column);
+          value = lanes.load(activated[row] + column) <= 0 ? Vec{} : value;
+          store(masked[row] + column, value);
+        }
+        sum += value;
+      }
+      for (int lane = 0; lane < LANES; ++lane) bias[column + lane] += sum[lane];
+    }
   }
 }
 
@@ -85,15 +91,13 @@ void linear_backward(Batch batch, const float* grad, const float* first, const f
       const ConstMatrix incoming{grad + at, outputs}, mask{activated ? activated + at : nullptr, outputs};
       mask_and_sum(rows, outputs, incoming, mask, worker.masked, worker.grad_bias);
       const ConstMatrix masked = activated ? worker.masked : incoming;
-      const float* next = incoming[rows];
       for (const Input& input : parts) {
         if (!input.width) continue;
         const ConstMatrix values{input.values + tile.begin * input.width, input.width};
         const Matrix total = worker.grad_weight.from(0, input.first_column);
         gemm(rows, input.width, outputs, masked, {weight + input.first_column, inputs},
              {input.grad + tile.begin * input.width, input.width}, {{}, {values.data, rows * input.width}});
-        gemm(outputs, input.width, rows, transposed(masked), values, total, {total, {next, rows * outputs}});
-        if (activated) next = mask[rows];
+        gemm(outputs, input.width, rows, transposed(masked), values, total, {total, {incoming[rows], rows * outputs}});
       }
     });
     for (const Input& input : parts) team.zero_spare(input.grad, batch.real_pairs(), batch.pairs, input.width);
