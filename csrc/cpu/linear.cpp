@@ -1,15 +1,55 @@
 // A linear map with a bias and an optional ReLU, on one tensor of pairs or two side by side.
+//
+// Vectors run along the channels. If all tensors are narrow, tiles are transposed and vectors run along the rows.
 #include "team.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {
 
-// Rows at a time: few enough to stay in L2 between the products that read them, and enough to pay for packing weights.
-Index rows_per_tile(Index inputs, Index outputs) { return inputs + outputs > 256 ? 240 : 120; }
+struct Input {
+  ConstMatrix values;  // the stride is the width, and 0 if there is no such input
+  Matrix grad;
+  Index first_column;  // in the weight
 
-Index threads_for_linear(const Batch& batch, Index inputs, Index outputs) {
-  return threads_for(batch, batch.real_pairs() * (inputs + 4.0) * ceil_div(outputs, LANES));
-}
+  Index width() const { return values.stride; }
+};
+
+struct Map {
+  Input parts[2];
+  Index outputs;
+  Index inputs = parts[0].width() + parts[1].width();
+  bool narrow = most(outputs, most(parts[0].width(), parts[1].width())) <= NARROW;
+  // Few enough rows to stay in cache between the products that read them, and enough to pay for packing weights.
+  Index tile_rows = narrow || inputs + outputs > 256 ? 240 : 120;
+
+  Index threads(const Batch& batch) const {
+    return threads_for(batch, batch.real_pairs() * (inputs + 4.0) * ceil_div(outputs, LANES));
+  }
+
+  template <class Visit>
+  void for_each_tile(const Batch& batch, Team team, Visit visit) const {
+    for_each_piece(team.share(batch.real_pairs()), tile_rows, narrow ? LANES : 6, visit);
+  }
+
+  // A transposed tile of a narrow map, and no room otherwise.
+  Matrix take_tile(Scratch& scratch, Index channels) const {
+    return take_matrix(scratch, narrow * channels, tile_rows);
+  }
+
+  // Room for the transposed inputs, above a row of ones that meets the bias.
+  Matrix take_joined(Scratch& scratch) const {
+    const Matrix joined = take_tile(scratch, inputs + 1);
+    for (Index row = 0; narrow && row < tile_rows; ++row) joined[inputs][row] = 1;
+    return joined;
+  }
+
+  void join(Range tile, Matrix joined) const {
+    for (const Input& part : parts)
+      transpose_padded(tile.size(), part.width(), part.values.from(tile.begin), joined.from(part.first_column));
+  }
+};
+
+G2N2_INLINE Vec through_relu(Vec grad, Vec activated) { return activated <= 0 ? Vec{} : grad; }
 
 // Applies the ReLU's mask, if there was one, and adds each column's sum to `bias`. A few rows at a time, so that
 // memory is read nearly in order and float32 sums stay short.
@@ -24,7 +64,7 @@ void mask_and_sum(Index rows, Index columns, ConstMatrix grad, ConstMatrix activ
         prefetch(grad[row + BAND] + column);
         if (activated.data) {
           prefetch(activated[row + BAND] + column);
-          value = lanes.load(activated[row] + column) <= 0 ? Vec{} : value;
+          value = through_relu(value, lanes.load(activated[row] + column));
           store(masked[row] + column, value);
         }
         sum += value;
@@ -34,25 +74,84 @@ void mask_and_sum(Index rows, Index columns, ConstMatrix grad, ConstMatrix activ
   }
 }
 
+struct Backward : Map {
+  ConstMatrix grad, activated, weight;
+
+  struct Worker {
+    Matrix masked;
+    Matrix joined, grad_output, grad_joined;  // transposed tiles
+    Matrix grad_weight;                       // [outputs, inputs], and a column for a tile's share of the bias
+    double* grad_bias;
+  };
+
+  void run_wide(Range tile, const Worker& worker) const {
+    const Index rows = tile.size();
+    const ConstMatrix incoming = grad.from(tile.begin);
+    mask_and_sum(rows, outputs, incoming, activated.data ? activated.from(tile.begin) : activated, worker.masked,
+                 worker.grad_bias);
+    const ConstMatrix masked = activated.data ? worker.masked : incoming;
+    for (const Input& part : parts) {
+      const ConstMatrix values = part.values.from(tile.begin);
+      const Matrix total = worker.grad_weight.from(0, part.first_column);
+      gemm(rows, part.width(), outputs, masked, weight.from(0, part.first_column), part.grad.from(tile.begin),
+           {{}, {values.data, rows * part.width()}});
+      gemm(outputs, part.width(), rows, transposed(masked), values, total, {total, {incoming[rows], rows * outputs}});
+    }
+  }
+
+  void run_narrow(Range tile, const Worker& worker) const {
+    const Index rows = tile.size(), padded = round_up(rows, LANES);
+    ConstMatrix masked = grad.from(tile.begin);
+    if (activated.data) {
+      const float* mask = activated[tile.begin];
+      for (Index i = 0, count = rows * outputs; i < count; i += LANES) {
+        const Lanes lanes(count - i);
+        lanes.store(worker.masked.data + i, through_relu(lanes.load(masked.data + i), lanes.load(mask + i)));
+      }
+      masked.data = worker.masked.data;
+    }
+    transpose_padded(rows, outputs, masked, worker.grad_output);
+    gemm(inputs, padded, outputs, transposed(weight), worker.grad_output, worker.grad_joined);
+    for (const Input& part : parts)
+      transpose(part.width(), rows, worker.grad_joined.from(part.first_column), part.grad.from(tile.begin));
+    join(tile, worker.joined);
+    add_dots(outputs, inputs + 1, padded, worker.grad_output, worker.joined, worker.grad_weight);
+    for (Index o = 0; o < outputs; ++o) worker.grad_bias[o] += std::exchange(worker.grad_weight[o][inputs], 0.f);
+  }
+};
+
 }  // namespace
 
 void linear(Batch batch, const float* first, const float* second, const float* weight, const float* bias, float* out,
             Index first_width, Index second_width, Index outputs, bool relu) {
+  struct Tiles {
+    Matrix joined, output;
+  };
   Scratch scratch;
-  const Index inputs = first_width + second_width, tile_rows = rows_per_tile(inputs, outputs);
-  const Matrix weight_transposed = take_transposed(scratch, outputs, inputs, {weight, inputs});
+  const Map map{{{{first, first_width}, {}, 0}, {{second, second_width}, {}, first_width}}, outputs};
+  const Index inputs = map.inputs, threads = map.threads(batch);
+  const Matrix coefficients = take_matrix(scratch, inputs + 1, outputs);  // weightᵀ above the bias
+  transpose_padded(outputs, inputs, {weight, inputs}, coefficients);
+  copy(1, outputs, {bias, 0}, coefficients.from(inputs));
+  const Tiles* tiles =
+      per_thread(scratch, threads, [&] { return Tiles{map.take_joined(scratch), map.take_tile(scratch, outputs)}; });
   expect_output(out, batch.pairs * outputs);
-  in_parallel(threads_for_linear(batch, inputs, outputs), [&](Team team) {
-    for_each_piece(team.share(batch.real_pairs()), tile_rows, 6, [&](Range tile) {
+
+  in_parallel(threads, [&](Team team) {
+    map.for_each_tile(batch, team, [&](Range tile) {
       const Index rows = tile.size();
       const Matrix result{out + tile.begin * outputs, outputs};
-      const ConstMatrix left{first + tile.begin * first_width, first_width};
-      gemm(rows, outputs, first_width, left, weight_transposed, result,
-           {{bias, 0}, {left[rows], rows * first_width}, relu && !second_width});
-      if (!second_width) return;
-      const ConstMatrix right{second + tile.begin * second_width, second_width};
-      gemm(rows, outputs, second_width, right, weight_transposed.from(first_width), result,
-           {result, {right[rows], rows * second_width}, relu});
+      if (map.narrow) {
+        const auto [joined, output] = tiles[team.rank];
+        map.join(tile, joined);
+        gemm(outputs, round_up(rows, LANES), inputs + 1, transposed(coefficients), joined, output, {{}, {}, relu});
+        return transpose(outputs, rows, output, result);
+      }
+      for (Index i = 0, last = second_width > 0; i <= last; ++i) {
+        const Input& part = map.parts[i];
+        gemm(rows, outputs, part.width(), part.values.from(tile.begin), coefficients.from(part.first_column), result,
+             {i ? result : ConstMatrix{bias, 0}, {part.values[tile.end], rows * part.width()}, relu && i == last});
+      }
     });
     team.zero_spare(out, batch.real_pairs(), batch.pairs, outputs);
   });
@@ -61,46 +160,31 @@ void linear(Batch batch, const float* first, const float* second, const float* w
 void linear_backward(Batch batch, const float* grad, const float* first, const float* second, const float* weight,
                      const float* activated, float* grad_first, float* grad_second, float* grad_weight,
                      float* grad_bias, Index first_width, Index second_width, Index outputs) {
-  struct Input {
-    const float* values;
-    float* grad;
-    Index width, first_column;
-  };
-  struct Worker {
-    Matrix masked, grad_weight;
-    double* grad_bias;
-  };
   Scratch scratch;
-  const Input parts[] = {{first, grad_first, first_width, 0}, {second, grad_second, second_width, first_width}};
-  const Index inputs = first_width + second_width, tile_rows = rows_per_tile(inputs, outputs);
-  const Index threads = threads_for_linear(batch, 2 * inputs, outputs), padded_outputs = round_up(outputs, LANES);
-  const Worker* workers = per_thread(scratch, threads, [&] {
-    const Worker worker{take_matrix(scratch, activated ? tile_rows : 0, outputs), take_matrix(scratch, outputs, inputs),
-                        scratch.take<double>(padded_outputs)};
+  const Input left{{first, first_width}, {grad_first, first_width}, 0};
+  const Input right{{second, second_width}, {grad_second, second_width}, first_width};
+  const Index inputs = first_width + second_width, padded_outputs = round_up(outputs, LANES);
+  const Backward pass{{{left, right}, outputs}, {grad, outputs}, {activated, outputs}, {weight, inputs}};
+  const Index threads = pass.threads(batch);
+  const Backward::Worker* workers = per_thread(scratch, threads, [&] {
+    const Backward::Worker worker{take_matrix(scratch, activated ? pass.tile_rows : 0, outputs),
+                                  pass.take_joined(scratch),
+                                  pass.take_tile(scratch, outputs),
+                                  pass.take_tile(scratch, inputs),
+                                  take_matrix(scratch, outputs, inputs + pass.narrow),
+                                  scratch.take<double>(padded_outputs)};
     for (Index o = 0; o < padded_outputs; ++o) worker.grad_bias[o] = 0;
     return worker;
   });
-  for (const Input& input : parts) expect_output(input.grad, batch.pairs * input.width);
+  for (const Input& part : pass.parts) expect_output(part.grad.data, batch.pairs * part.width());
 
   in_parallel(threads, [&](Team team) {
-    const Worker& worker = workers[team.rank];
+    const Backward::Worker& worker = workers[team.rank];
     const Index sum_size = outputs * worker.grad_weight.stride;
     fill_zero(worker.grad_weight.data, sum_size);
-    for_each_piece(team.share(batch.real_pairs()), tile_rows, 6, [&](Range tile) {
-      const Index rows = tile.size(), at = tile.begin * outputs;
-      const ConstMatrix incoming{grad + at, outputs}, mask{activated ? activated + at : nullptr, outputs};
-      mask_and_sum(rows, outputs, incoming, mask, worker.masked, worker.grad_bias);
-      const ConstMatrix masked = activated ? worker.masked : incoming;
-      for (const Input& input : parts) {
-        if (!input.width) continue;
-        const ConstMatrix values{input.values + tile.begin * input.width, input.width};
-        const Matrix total = worker.grad_weight.from(0, input.first_column);
-        gemm(rows, input.width, outputs, masked, {weight + input.first_column, inputs},
-             {input.grad + tile.begin * input.width, input.width}, {{}, {values.data, rows * input.width}});
-        gemm(outputs, input.width, rows, transposed(masked), values, total, {total, {incoming[rows], rows * outputs}});
-      }
-    });
-    for (const Input& input : parts) team.zero_spare(input.grad, batch.real_pairs(), batch.pairs, input.width);
+    pass.for_each_tile(batch, team,
+                       [&](Range tile) { pass.narrow ? pass.run_narrow(tile, worker) : pass.run_wide(tile, worker); });
+    for (const Input& part : pass.parts) team.zero_spare(part.grad.data, batch.real_pairs(), batch.pairs, part.width());
     team.sum(sum_size, [&](Index rank) { return workers[rank].grad_weight.data; });
   });
   copy(outputs, inputs, workers[0].grad_weight, {grad_weight, inputs});

@@ -57,6 +57,9 @@ void gemm(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
 // rounded up to 4.
 void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix out);
 
+// Gapless rows up to this width transpose in a few shuffles.
+constexpr int NARROW = LANES == 16 ? 7 : 4;
+
 // out[columns, rows] = in[rows, columns]ᵀ.
 void transpose(Index rows, Index columns, ConstMatrix in, Matrix out);
 

@@ -80,8 +80,6 @@ G2N2_INLINE void transpose_narrow(Index count, ConstMatrix in, Matrix out, Seque
   }
 }
 
-constexpr int NARROW = LANES == 16 ? 7 : 4;  // wider rows take fewer shuffles as squares
-
 template <bool TO_ROWS, int... I>
 void transpose_narrow(Index count, Index width, ConstMatrix in, Matrix out, Sequence<I...>) {
   ((width == I + 1 ? transpose_narrow<I + 1, TO_ROWS>(count, in, out, up_to<I + 1>) : void()), ...);

@@ -216,9 +216,10 @@ def test_widths(kernels, widths):
 
 @pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.parametrize("spare", [False, True])
-def test_batches_on_three_threads(name, spare, threads):
+@pytest.mark.parametrize("widths", [(18, 5, 16), (3, 2, 4)])
+def test_batches_on_three_threads(name, spare, widths, threads):
     threads(3)
-    check_all(BEST, Batch(BATCHES[name], spare), 18, 5, 16)
+    check_all(BEST, Batch(BATCHES[name], spare), *widths)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
