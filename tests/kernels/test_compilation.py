@@ -1,0 +1,28 @@
+"""Every Triton kernel compiles for each supported GPU, and fits it. No GPU is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    source = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
+    assert {found["kernel"] for found in compiled} == set(re.findall(r"def (\w+_kernel)\(", source))
+    assert not [found for found in compiled if found["shared"] > SHARED_MEMORY[capability]]
+    if capability == 90:
+        assert not [found for found in compiled if found["spill"] > 256]
