@@ -68,10 +68,7 @@ def apply_weight(
     ROW_LENGTH: tl.constexpr, BACKWARD: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """acc + tile W[outs, ins]ᵀ, or acc + tile W[ins, outs] going backward. W's rows are `ROW_LENGTH` apart."""
-    if BACKWARD:
-        offsets = ins[:, None] * ROW_LENGTH + outs[None, :]
-    else:
-        offsets = ins[:, None] + outs[None, :] * ROW_LENGTH
+    offsets = ins[:, None] * ROW_LENGTH + outs[None, :] if BACKWARD else ins[:, None] + outs[None, :] * ROW_LENGTH
     weight = tl.load(weight_ptr + offsets, mask=(ins < INS)[:, None] & (outs < OUTS)[None, :], other=0.0)
     return dot(tile, weight.to(tile.dtype), acc, PRECISION)
 

@@ -83,8 +83,8 @@ def linear(
     if num_rows:
         grid, chosen = _launch(first, joined, outputs)
         _linear_kernel[grid](
-            first, second, weight, bias, out, layout.pair_ptr, layout.num_graphs, num_rows, width, joined, outputs, relu,
-            **chosen,
+            first, second, weight, bias, out, layout.pair_ptr, layout.num_graphs, num_rows, width, joined, outputs,
+            relu, **chosen,
         )  # fmt: skip
     return out
 

@@ -31,7 +31,8 @@ def _matvec_kernel(
 @triton.jit(do_not_specialize=["num_graphs", "num_pairs"])
 def _grad_pairs_kernel(
     mixed_ptr, x_ptr, added_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, num_pairs,
-    C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK_C: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK_C: tl.constexpr, STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     node = tl.program_id(0)
     local, n, first_node, first_pair = locate(node, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)
@@ -50,7 +51,8 @@ def _grad_pairs_kernel(
 @triton.jit(do_not_specialize=["num_graphs", "num_nodes"])
 def _grad_x_kernel(
     mixed_ptr, pairs_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, num_nodes,
-    C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One product per graph, `[n, (i, c)]` by `[(i, c), D]`. A graph's first programs each take a tile of nodes."""
     local, n, first_node, first_pair = locate(tl.program_id(0), batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)

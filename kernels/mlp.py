@@ -31,8 +31,8 @@ def _diagonal_places(source_ptr, diagonal_ptr, skipped, first, count, ROWS: tl.c
 
 @triton.jit(do_not_specialize=["num_graphs", "num_rows"])
 def mlp_kernel(
-    rows_ptr, hadamard_ptr, product_ptr, on_diagonal_ptr, source_ptr, diagonal_ptr, first_weight_ptr, scale_ptr, shift_ptr,
-    last_weight_ptr, hidden_ptr, statistics_ptr, out_ptr, ends_ptr, num_graphs, num_rows, stride,
+    rows_ptr, hadamard_ptr, product_ptr, on_diagonal_ptr, source_ptr, diagonal_ptr, first_weight_ptr, scale_ptr,
+    shift_ptr, last_weight_ptr, hidden_ptr, statistics_ptr, out_ptr, ends_ptr, num_graphs, num_rows, stride,
     C: tl.constexpr, H: tl.constexpr, OUTS: tl.constexpr, JOINED: tl.constexpr, EPS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_O: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -102,10 +102,11 @@ def mlp_kernel(
 
 @triton.jit(do_not_specialize=["num_graphs", "skipped", "num_rows"])
 def mlp_backward_kernel(
-    grad_ptr, hidden_ptr, statistics_ptr, first_weight_ptr, scale_ptr, shift_ptr, last_weight_ptr, source_ptr, diagonal_ptr,
-    grad_hidden_ptr, norm_sums_ptr, grad_rows_ptr, grad_hadamard_ptr, grad_product_ptr, grad_diagonal_ptr, ends_ptr,
-    num_graphs, skipped, num_rows, stride, C: tl.constexpr, H: tl.constexpr, OUTS: tl.constexpr, JOINED: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_O: tl.constexpr, PRECISION: tl.constexpr,
+    grad_ptr, hidden_ptr, statistics_ptr, first_weight_ptr, scale_ptr, shift_ptr, last_weight_ptr, source_ptr,
+    diagonal_ptr, grad_hidden_ptr, norm_sums_ptr, grad_rows_ptr, grad_hadamard_ptr, grad_product_ptr,
+    grad_diagonal_ptr, ends_ptr, num_graphs, skipped, num_rows, stride, C: tl.constexpr, H: tl.constexpr,
+    OUTS: tl.constexpr, JOINED: tl.constexpr, ROWS: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_O: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Takes `num_rows` rows; all tensors but the layout's start at row `skipped`. `norm_sums` is `[tiles, 2H]`."""
     first = tl.program_id(0) * ROWS

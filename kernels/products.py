@@ -17,7 +17,8 @@ ROW_MAJOR_UP_TO = 64  # nodes; larger graphs repay the copies to planes and back
 @triton.jit
 def _multiply_planes(
     a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
-    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     local, n, _, first_pair = locate(tl.program_id(0), batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)
     across = tl.cdiv(n, TILE)
@@ -45,7 +46,8 @@ def _multiply_planes(
 @triton.jit(do_not_specialize=["num_graphs"])
 def _planar_kernel(
     a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
-    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     _multiply_planes(
         a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,

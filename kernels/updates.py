@@ -46,11 +46,10 @@ def _project(rows: Tensor, x: Tensor | None, w: UpdateWeights, layout: PairLayou
     on_nodes, programs = _programs(w, layout, chosen["ROWS"])
     if not programs:
         return Terms()
-    terms = Terms(
-        *[None if weight is None else new_planes(rows, channels) for weight in w[5:8]],
-        None if w.lift is None else rows.new_empty(layout.num_nodes, w.lift.shape[0]),
-        rows.new_empty(layout.num_nodes, w.hidden.shape[0]) if forward and x is not None else None,
-    )
+    hadamard, left, right = (None if weight is None else new_planes(rows, channels) for weight in w[5:8])
+    lifted = None if w.lift is None else rows.new_empty(layout.num_nodes, w.lift.shape[0])
+    on_diagonal = rows.new_empty(layout.num_nodes, w.hidden.shape[0]) if forward and x is not None else None
+    terms = Terms(hadamard, left, right, lifted, on_diagonal)
     projection_kernel[(programs,)](
         rows, *w[4:8], *terms[:3], x, w.lift, w.hidden, *terms[3:], layout.ptr, layout.pair_ptr, layout.num_graphs,
         on_nodes, tiles.plane_stride(rows), *_widths(w, channels), **chosen,
@@ -160,8 +159,8 @@ def _mlp_backward(
         count = min(chunk, num_rows - skipped)
         mlp_backward_kernel[(tiles.ceil_div(count, chosen["ROWS"]),)](
             grad, hidden, statistics, *w[:4], layout.source, layout.diagonal, grad_hidden, norm_sums, for_rows,
-            *by_plane[2:], grad_diagonal, ends, layout.num_graphs, skipped, count, sums.stride, channels, width, outputs,
-            joined, **chosen,
+            *by_plane[2:], grad_diagonal, ends, layout.num_graphs, skipped, count, sums.stride, channels, width,
+            outputs, joined, **chosen,
         )  # fmt: skip
         terms = [(rows, sums.into("hidden", channels))]
         for planes, column in zip(by_plane[:2], (channels, joined - channels), strict=True):

@@ -149,7 +149,7 @@ class WeightGradients:
         return tiles.ceil_div(left, self.tiles["BLOCK_L"]) * tiles.ceil_div(right, self.tiles["BLOCK_R"])
 
     def into(self, name: str, width: int, column: int = 0, planar: bool = False, transposed: bool = False) -> Right:
-        """Where a product goes: a weight's columns from `column`, with the left factor along its rows, or transposed."""
+        """A product's place: a weight's columns from `column`, with left's columns as its rows, or transposed."""
         steps = self.weights[name].shape[1], 1
         return Right(width, planar, self.place[name] + column, *(steps[::-1] if transposed else steps))
 

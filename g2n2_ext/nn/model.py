@@ -161,10 +161,9 @@ class PairModel(nn.Module):
         rows = edge_rows if self.level == "edge" else None
         if self.level == "edge" and rows is None:
             raise ValueError("edge_rows is needed at level 'edge'")
-        node_parts, pair_part = [], None
+        node_parts, pair_part = [], pairs.new_zeros(())
         for readout, (x, pairs) in zip(self.pair_readouts, states, strict=True):
-            term = readout(pairs if rows is None else take_rows(pairs, rows))
-            pair_part = term if pair_part is None else pair_part + term
+            pair_part = pair_part + readout(pairs if rows is None else take_rows(pairs, rows))
             node_parts += [] if x is None else [x]
         if node_parts:
             per_node, ends = self.readout(torch.cat(node_parts, 1)), layout.pair_nodes()
