@@ -9,46 +9,14 @@
 #include <cmath>
 
 #include "assignment.h"
-#include "assignment_lanes.h"
+#include "assignment_state.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {
 
-constexpr int kBlock = 64;  // columns to a word of flags
-constexpr int kBlockVectors = kBlock / kLanes;
 constexpr int kMostInRegisters = kLanes == 8 ? 6 : 4;  // vectors to a row
 
-// The solver's arrays, for problems of up to `cols` columns.
-struct State {
-  struct Settled {
-    int column;
-    double price, distance;
-  };
-
-  static size_t slots(int cols) { return (cols / kBlock + 1) * kBlock + 8; }  // the 8 keep arrays off one cache set
-  static size_t bytes(int cols) { return slots(cols) * (8 * 8 + sizeof(Settled)); }
-
-  State(char* memory, int cols) {
-    auto take = [&](auto*& array) {
-      array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(memory);
-      memory += slots(cols) * 8;
-    };
-    take(price), take(paid), take(distance), take(block_least), take(previous);
-    take(row_of), take(waiting), take(free), take(settled);
-  }
-
-  double* price;
-  double* paid;  // by the column's row
-  double* distance;
-  Doubles* block_least;
-  int64_t* previous;  // the column before this one on its shortest path, or -1
-  int* row_of;        // the answer: each column's row, or -1
-  int* waiting;       // rows without a column
-  uint64_t* free;     // a bit per column
-  Settled* settled;
-};
-
-// Minimises factor · cost over 1 ≤ rows ≤ cols. `Vectors` is the length of a row that fits in registers, or 0.
+// Minimises sign · cost over 1 ≤ rows ≤ cols. `Vectors` is the length of a row that fits in registers, or 0.
 template <class T, int Vectors>
 class Solver {
  public:
@@ -60,8 +28,7 @@ class Solver {
     if (const Status status = start()) return status;
     if (!(Vectors ? match_short_rows() : match_long_rows())) return kInfeasible;
     double sum = 0;
-    for (int j = 0; j < cols_; ++j)
-      if (s_.row_of[j] >= 0) sum += row(s_.row_of[j])[j] * factor_;
+    each_matched([&](int j) { sum += row(s_.row_of[j])[j] * factor_; });
     total = sum / factor_ + 0.0;  // never -0
     return kSolved;
   }
@@ -78,6 +45,14 @@ class Solver {
   G2N2_INLINE int tail() const { return cols_ - (vectors() - 1) * kLanes; }
   G2N2_INLINE const T* row(int i) const { return cost_ + i * stride_; }
   G2N2_INLINE static Doubles* lanes(double* array) { return reinterpret_cast<Doubles*>(array); }
+
+  G2N2_INLINE uint64_t columns_in(int block) const { return ~uint64_t(0) >> std::max(0, (block + 1) * kBlock - cols_); }
+
+  template <class Visit>
+  G2N2_INLINE void each_matched(Visit visit) const {
+    for (int b = 0; b < blocks(); ++b)
+      for (uint64_t bits = columns_in(b) ^ s_.free[b]; bits; bits &= bits - 1) visit(b * kBlock + __builtin_ctzll(bits));
+  }
 
   // Calls visit(k, vector k of the row) for first ≤ k < end.
   template <class Visit>
@@ -273,8 +248,8 @@ class Solver {
   int outbid(int waiting) {
     if (!waiting) return 0;
     double limit = 0;  // a margin far above the entries in use leads to a gate, and would round the prices' digits away
-    for (int j = 0; j < cols_; ++j)
-      if (s_.row_of[j] >= 0) limit += (std::fabs(s_.price[j]) + std::fabs(s_.paid[j])) * (16.0 / rows_);
+    each_matched([&](int j) { limit += std::fabs(s_.price[j]) + std::fabs(s_.paid[j]); });
+    limit *= 16.0 / rows_;
     for (int budget = 2 * rows_, k = 0, tried = 0; budget && tried < waiting; --budget) {
       k = k + 1 < waiting ? k + 1 : tried;  // waiting[:tried] are left to the searches
       double margin;
@@ -328,7 +303,7 @@ class Solver {
 
   G2N2_INLINE void unmatch_all() {
     std::fill_n(s_.row_of, Vectors ? Vectors * kLanes : cols_, -1);
-    for (int b = 0; b < blocks(); ++b) s_.free[b] = ~uint64_t(0) >> std::max(0, (b + 1) * kBlock - cols_);
+    for (int b = 0; b < blocks(); ++b) s_.free[b] = columns_in(b);
   }
 
   G2N2_INLINE void take(int j) { s_.free[j / kBlock] ^= uint64_t(1) << j % kBlock; }
@@ -351,7 +326,8 @@ class Solver {
     const uint64_t free = s_.free[0];
     Doubles price[N], distance[N], settled_at[N], nearest, offset = {};
     Longs previous[N];
-    for (int k = 0; k < N; ++k) price[k] = lanes(s_.price)[k], distance[k] = settled_at[k] = infinite, previous[k] = Longs{};
+    for (int k = 0; k < N; ++k)
+      price[k] = lanes(s_.price)[k], distance[k] = settled_at[k] = infinite, previous[k] = Longs{};
     uint64_t ties;
     for (int64_t i = root, j = -1;;) {
       along(row(i), 0, N, [&](int k, Doubles c) {

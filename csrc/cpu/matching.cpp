@@ -150,7 +150,10 @@ void backward(const Matching& matching, const MatchingGradient& gradient, int th
 }  // namespace
 
 void matching_forward(const Matching& matching, void* distances, int threads) {
-  with_norm(matching, [&](auto zero, auto p) { forward<decltype(zero), p>(matching, (decltype(zero)*)distances, threads); });
+  with_norm(matching, [&](auto zero, auto p) {
+    using T = decltype(zero);
+    forward<T, p>(matching, static_cast<T*>(distances), threads);
+  });
 }
 
 void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads) {

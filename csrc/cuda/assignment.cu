@@ -132,7 +132,8 @@ __global__ void solve_by_warps(const AssignmentBatch batch, int* failed) {
 }
 
 template <class T, int K>
-__global__ void __launch_bounds__(kMostThreads, 1) solve_by_blocks(const AssignmentBatch batch, T* workspace, int* failed) {
+__global__ void __launch_bounds__(kMostThreads, 1)
+    solve_by_blocks(const AssignmentBatch batch, T* workspace, int* failed) {
   Problem<T, Block> problem(batch, blockIdx.x);
   const int rows = problem.shape.rows, cols = problem.shape.cols;
   const BlockState state(max(batch.rows, batch.cols));
@@ -144,7 +145,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) solve_by_blocks(const Assignm
     cost = copy, stride = cols;
   }
   double total = 0;
-  if (problem.is_open()) problem.status = BlockSolver<T, K>(cost, stride, rows, cols, problem.sign(), state).solve(total);
+  if (problem.is_open())
+    problem.status = BlockSolver<T, K>(cost, stride, rows, cols, problem.sign(), state).solve(total);
   problem.report(total, failed);
   if (problem.is_open())
     for (int j = threadIdx.x; j < cols; j += blockDim.x) problem.match(state.links[j].row, j);
@@ -155,7 +157,8 @@ void enqueue(const AssignmentBatch& batch, void* workspace, int* failed, uintptr
   const int longest = std::max(batch.rows, batch.cols);
   if (longest <= kWarp) {
     const size_t tiles = kWarpsPerBlock * sizeof(T) * batch.rows * batch.cols;
-    launch(solve_by_warps<T>, ceil_div(batch.count, kWarpsPerBlock), kWarpsPerBlock * kWarp, tiles, stream, batch, failed);
+    launch(solve_by_warps<T>, ceil_div(batch.count, kWarpsPerBlock), kWarpsPerBlock * kWarp, tiles, stream, batch,
+           failed);
     return;
   }
   with_block_shape(longest, [&](auto k, int threads) {

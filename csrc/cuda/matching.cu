@@ -114,7 +114,8 @@ __device__ void with_pair(const Matching& matching, int64_t index, Run run) {
 
 // Each block has room for one cost matrix, and takes pair after pair.
 template <int K>
-__global__ void __launch_bounds__(kMostThreads, 1) match_by_blocks(const Matching matching, double* workspace, void* out) {
+__global__ void __launch_bounds__(kMostThreads, 1)
+    match_by_blocks(const Matching matching, double* workspace, void* out) {
   const BlockState state(max(matching.left.max_size, matching.right.max_size));
   double* cost = workspace + int64_t(blockIdx.x) * matching.left.max_size * matching.right.max_size;
   for (int64_t index = blockIdx.x; index < pair_count(matching); index += gridDim.x) {

@@ -147,7 +147,9 @@ inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void atomicMin(unsigned* target, unsigned value) { *target = min(*target, value); }
 inline int __double2hiint(double value) { return __builtin_bit_cast(uint64_t, value) >> 32; }
 inline int __double2loint(double value) { return __builtin_bit_cast(uint64_t, value); }
-inline double __hiloint2double(unsigned high, unsigned low) { return __builtin_bit_cast(double, uint64_t(high) << 32 | low); }
+inline double __hiloint2double(unsigned high, unsigned low) {
+  return __builtin_bit_cast(double, uint64_t(high) << 32 | low);
+}
 
 enum cudaError_t { cudaSuccess };
 enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaHostAllocPortable, cudaHostAllocMapped };
