@@ -27,7 +27,7 @@ from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.sources import load_graphs
 
 QM9_SPLIT = (104_665, 13_083, 13_083)
-QM9_MODEL = {"layers": 3, "width": 32, "head": (512, 256), "reduce": "sum"}
+QM9_MODEL = {"layers": 3, "width": 32, "head": (512, 256)}
 
 
 def bare_epoch(fit: Fit) -> Callable[[], None]:
@@ -85,7 +85,8 @@ def main(
             draw = np.random.default_rng(0).choice
             split = Split(*(draw(p, n, replace=n > len(p)) for p, n in zip(split, QM9_SPLIT, strict=True)))
         for size in batch_size or [Settings.batch_size]:
-            fit = Fit(graphs, split, Settings(batch_size=size, **(QM9_MODEL if qm9 else {})), ranks)
+            settings = Settings(batch_size=size, **(QM9_MODEL if qm9 else {}))
+            fit = Fit(graphs, split, settings.for_task(graphs.classes is not None), ranks)
             with use_precision(precision):
                 seconds = measure(fit, epochs, bare=not qm9)
             figures = [f"{kind} {value:.3f} s" for kind, value in seconds.items()]

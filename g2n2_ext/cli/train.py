@@ -34,7 +34,7 @@ def train(
     width: Annotated[int, _option("Channels of each layer.", "Model")] = Settings.width,
     pair_width: Annotated[int | None, _option("Pair channels, if they differ from --width.", "Model")] = None,
     head: Annotated[str, _option("Hidden widths of the head.", "Model")] = ",".join(map(str, Settings.head)),
-    reduce: Annotated[str, _option("Pooling: sum, mean or max.", "Model")] = Settings.reduce,
+    reduce: Annotated[str | None, _option("Pool by sum, mean or max.", "Model", show_default="by the task")] = None,
     epochs: Annotated[int, _option("Passes over the training graphs.", "Training")] = Settings.epochs,
     seed: Annotated[int, _option("Decides the split, the weights and the batches.", "Training")] = Settings.seed,
     batch_size: Annotated[int, _option("Graphs in a step, over all processes.", "Training")] = Settings.batch_size,

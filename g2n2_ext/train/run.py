@@ -43,6 +43,7 @@ def train_run(
     observer: Observer | None = None,
 ) -> dict[str, Any]:
     """Train, fill `folder`, and return what `metrics.json` holds."""
+    settings = settings.for_task(graphs.classes is not None)
     if resume and overwrite:
         raise ValueError("choose either --resume or --overwrite")
     if max_folds and not settings.folds:

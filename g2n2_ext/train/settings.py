@@ -1,7 +1,8 @@
 """Everything that decides a run's result, apart from the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 MODELS = ("g2n2", "ppgn", "grammar")
 REDUCTIONS = ("sum", "mean", "max")
@@ -16,7 +17,7 @@ class Settings:
     width: int = 32
     pair_width: int | None = None  # the same as `width` if None
     head: tuple[int, ...] = (256, 128)
-    reduce: str = "mean"
+    reduce: str | None = None  # None leaves it to `for_task`
     epochs: int = 30
     batch_size: int = 32
     max_pairs: int = 2**19
@@ -29,7 +30,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in (("model", MODELS), ("reduce", REDUCTIONS)):
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in (*choices, None):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if (self.model == "grammar") != (self.grammar is not None):
             raise ValueError("give either --model g2n2, --model ppgn or --grammar FILE")
@@ -52,3 +53,12 @@ class Settings:
                 raise ValueError(f"{name} must be {allowed}, not {value}")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning rate must be positive and finite, not {self.learning_rate}")
+
+    def for_task(self, classification: bool) -> Self:
+        """With the pooling settled, so that a checkpoint records it.
+
+        Regression targets often grow with the graph, which suits sums. For classes, one large graph's sum can swamp
+        a batch: the training loss on PROTEINS was twice that with means.
+        """
+        default = "max" if self.model == "ppgn" else "mean" if classification else "sum"
+        return replace(self, reduce=self.reduce or default)
