@@ -18,6 +18,7 @@ namespace g2n2 {
 enum Status { kSolved, kInvalid, kInfeasible, kIntegerRange, kBadSize };
 enum Dtype { kFloat32, kFloat64, kInt64, kUInt64 };
 
+constexpr int kLongestSide = 16384;  // of a problem, so that int16 holds an index
 constexpr double kInf = std::numeric_limits<double>::infinity();
 // Path sums and prices outgrow the entries, so a matrix with a finite entry past kHuge is scaled, which is exact.
 constexpr double kHuge = 0x1p960, kShrink = 0x1p-64;
@@ -93,7 +94,7 @@ G2N2_ANYWHERE int64_t pair_count(const Matching& matching) {
   return matching.left.count * (matching.all_pairs ? matching.right.count : 1);
 }
 
-// The graph that holds a node, or -1 for a spare node.
+// The graph that holds a node, or `count` for a spare node.
 G2N2_ANYWHERE int64_t graph_of(const Graphs& graphs, int64_t node) {
   int64_t low = 0, high = graphs.count;
   while (low < high) {
@@ -101,7 +102,7 @@ G2N2_ANYWHERE int64_t graph_of(const Graphs& graphs, int64_t node) {
     if (graphs.ptr[middle + 1] <= node) low = middle + 1;
     else high = middle;
   }
-  return low < graphs.count ? low : -1;
+  return low;
 }
 
 // The entries of `partners` for one graph's nodes in one pair.

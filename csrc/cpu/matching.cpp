@@ -20,15 +20,12 @@ class Distances {
   G2N2_INLINE static T finish(T sum) { return P == 2 ? std::sqrt(sum) : sum; }
 
   // ‖a − b‖, or ‖a‖ without `b`.
-  static T between(const T* a, const T* b, int width) {
-    T sum = 0;
-    if (b) {
-#pragma omp simd reduction(+ : sum)
-      for (int d = 0; d < width; ++d) sum += term(a[d] - b[d]);
-    } else {
-#pragma omp simd reduction(+ : sum)
-      for (int d = 0; d < width; ++d) sum += term(a[d]);
-    }
+  G2N2_INLINE static T between(const T* a, const T* b, int width) {
+    Vector sums = {};
+    int d = 0;
+    for (; d + kNodes <= width; d += kNodes) sums += term(b ? at(a + d) - at(b + d) : at(a + d));
+    T sum = add_lanes<sizeof(Vector)>(&sums);
+    for (; d < width; ++d) sum += term(b ? a[d] - b[d] : a[d]);
     return finish(sum);
   }
 
@@ -59,6 +56,23 @@ class Distances {
       }
     T* values = reinterpret_cast<T*>(out);
     for (int64_t k = 0; k < int64_t(size) * vectors * kNodes; ++k) values[k] = finish(values[k]);
+  }
+
+ private:
+  G2N2_INLINE static Vector at(const T* from) {
+    Vector values;
+    std::memcpy(&values, from, sizeof values);
+    return values;
+  }
+
+  template <size_t Bytes>
+  G2N2_INLINE static T add_lanes(const void* lanes) {
+    typedef T Half __attribute__((vector_size(Bytes / 2)));
+    Half low, high;
+    std::memcpy(&low, lanes, Bytes / 2), std::memcpy(&high, static_cast<const char*>(lanes) + Bytes / 2, Bytes / 2);
+    low += high;
+    if constexpr (Bytes == 2 * sizeof(T)) return low[0];
+    else return add_lanes<Bytes / 2>(&low);
   }
 };
 
@@ -95,13 +109,19 @@ void forward(const Matching& matching, T* out, int threads) {
       const bool left_is_larger = ours.size >= theirs.size;
       const int rows = std::min(ours.size, theirs.size), cols = std::max(ours.size, theirs.size);
       const int64_t line = D::vectors(ours.size) * D::kNodes, stride = vectors_for(cols) * kLanes;
-      auto distance = [&](int i, int j) {
+      auto distance = [&](int i, int j) -> const T& {
         return reinterpret_cast<const T*>(distances)[left_is_larger ? i * line + j : j * line + i];
       };
       const T* larger = left_is_larger ? our_nodes : their_nodes;
       for (int j = 0; j < cols; ++j) norms[j] = rows < cols ? D::between(larger + j * width, nullptr, width) : 0;
-      for (int i = 0; i < rows; ++i)
-        for (int j = 0; j < cols; ++j) cost[i * stride + j] = distance(i, j) - norms[j];
+      if (left_is_larger) {  // whole vectors, as rows of distances are padded to them
+        for (int i = 0; i < rows; ++i)
+          for (int j = 0; j < cols; j += kLanes)
+            *reinterpret_cast<Doubles*>(cost + i * stride + j) = load(&distance(i, j)) - load(norms + j);
+      } else {
+        for (int j = 0; j < cols; ++j)
+          for (int i = 0; i < rows; ++i) cost[i * stride + j] = distance(i, j) - norms[j];
+      }
       double unused;
       const bool failed = rows && solve(cost, stride, rows, cols, 1, state, unused);
       if (failed || !rows) std::fill_n(state.row_of, cols, -1);
@@ -124,11 +144,10 @@ template <class T, int P>
 void backward(const Matching& matching, const MatchingGradient& gradient, int threads) {
   const Graphs &left = matching.left, &right = matching.right;
   const int64_t width = matching.width, meetings = matching.all_pairs ? right.count : 1;
-  auto work = [&](int64_t node, char*) {
+  auto gather = [&](int64_t node, int64_t a) {
     T* __restrict out = static_cast<T*>(gradient.nodes) + node * width;
     std::fill_n(out, width, T(0));
-    const int64_t a = graph_of(left, node);
-    if (a < 0) return;
+    if (a == left.count) return;
     const T* own = static_cast<const T*>(left.nodes) + node * width;
     for (int64_t meeting = 0; meeting < meetings; ++meeting) {
       const int64_t b = matching.all_pairs ? meeting : a;
@@ -144,7 +163,15 @@ void backward(const Matching& matching, const MatchingGradient& gradient, int th
         for (int d = 0; d < width; ++d) out[d] += upstream * slope<P>(own[d], scale);
     }
   };
-  for_each_item(left.num_nodes, meetings * (1 + width / 8), 0, threads, work);
+  constexpr int64_t kRun = 32;  // nodes that share one search for their graph
+  auto work = [&](int64_t item, char*) {
+    int64_t a = graph_of(left, item * kRun);
+    for (int64_t node = item * kRun; node < std::min((item + 1) * kRun, left.num_nodes); ++node) {
+      while (a < left.count && left.ptr[a + 1] <= node) ++a;
+      gather(node, a);
+    }
+  };
+  for_each_item((left.num_nodes + kRun - 1) / kRun, kRun * meetings * (1 + width / 8), 0, threads, work);
 }
 
 }  // namespace

@@ -159,7 +159,7 @@ __global__ void gather_gradient(const Matching matching, const MatchingGradient 
     return partner < 0 ? Vector<T>{} : static_cast<const Vector<T>*>(right.nodes)[partner * vectors + v];
   };
   for (int v = lane; v < vectors; v += kWarp) out[v] = {};
-  for (int64_t first = 0; first < meetings && a >= 0; first += kWarp) {
+  for (int64_t first = 0; first < meetings && a < left.count; first += kWarp) {
     // First a lane per meeting, for its partner and distance.
     T upstream = 0, scale = 0;
     int64_t partner = -1;
