@@ -1,7 +1,10 @@
 // Bindings of the assignment solver and the matching distance. Tuples mirror the structs of assignment.h.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <tuple>
+#include <vector>
 
 #include "assignment.h"
 
@@ -37,23 +40,46 @@ MatchingGradient unpack(const GradientFields& fields) {
   return {(void*)upstream, left_stride, right_stride, (void*)nodes};
 }
 
-// One contiguous NumPy matrix, with no tensor in between. Fills `columns` (int64, one per row) and returns the status.
-int solve_array(int isa, const py::buffer& cost, int dtype, bool maximize, const py::buffer& columns) {
-  const py::buffer_info matrix = cost.request(), out = columns.request(true);
+template <class T>
+bool holds(py::handle object) {
+  return py::isinstance<py::array_t<T, py::array::c_style>>(object);
+}
+
+// SciPy's result for one NumPy matrix, or the status if it fails. None unless the solver can read it as it is.
+// A small problem takes less time than a few lines of Python, which is why the checks are here.
+py::object solve_array(py::handle object, bool maximize, int isa) {
+  Dtype dtype;
+  if (holds<double>(object)) dtype = kFloat64;
+  else if (holds<float>(object)) dtype = kFloat32;
+  else if (holds<int64_t>(object)) dtype = kInt64;
+  else if (holds<uint64_t>(object)) dtype = kUInt64;
+  else return py::none();
+  const auto cost = py::reinterpret_borrow<py::array>(object);
+  const bool aligned = Address(cost.data()) % (dtype == kFloat32 ? 4 : 8) == 0;
+  if (!aligned || cost.ndim() != 2 || std::max(cost.shape(0), cost.shape(1)) > kLongestSide) return py::none();
+
+  const int rows = cost.shape(0), cols = cost.shape(1);
+  std::vector<int64_t> columns(rows);
   int64_t total;
   int32_t status;
-  const AssignmentBatch batch{matrix.ptr, Dtype(dtype), 1,        int(matrix.shape[0]), int(matrix.shape[1]),
-                              nullptr,    nullptr,      maximize, (int64_t*)out.ptr,    &total,
-                              &status};
-  const py::gil_scoped_release unlocked;
-  G2N2_FOR_ISA(Isa(isa), solve_assignments)(batch, 1);
-  return status;
+  {
+    const py::gil_scoped_release unlocked;
+    G2N2_FOR_ISA(Isa(isa), solve_assignments)(
+        {cost.data(), dtype, 1, rows, cols, nullptr, nullptr, maximize, columns.data(), &total, &status}, 1);
+  }
+  if (status) return py::int_(status);
+  py::array_t<int64_t> matched_rows(std::min(rows, cols)), matched_cols(std::min(rows, cols));
+  int64_t *row = matched_rows.mutable_data(), *column = matched_cols.mutable_data();
+  for (int i = 0; i < rows; ++i)
+    if (columns[i] >= 0) *row++ = i, *column++ = columns[i];
+  return py::make_tuple(matched_rows, matched_cols);
 }
 
 }  // namespace
 
 void bind_assignment(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
+  module.attr("longest_assignment_side") = kLongestSide;
   module.def("solve_array", solve_array);
   module.def(
       "solve_assignments",

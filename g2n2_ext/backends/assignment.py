@@ -12,7 +12,7 @@ from g2n2_ext.backends import instruction_set
 from g2n2_ext.native import INSTRUCTION_SETS, C, address
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
-_ARRAY_CODES = {np.dtype(str(dtype).removeprefix("torch.")): code for dtype, code in DTYPE_CODES.items()}
+MAX_SIZE: int = C.longest_assignment_side
 CUDA_VECTOR_BYTES = 16
 
 Side = tuple[Tensor, Tensor, int, Tensor | None]  # embeddings, ptr, the largest size, partners
@@ -105,14 +105,9 @@ def solve(
     return total, columns, status, failed
 
 
-def solve_array(cost: np.ndarray, maximize: bool) -> tuple[np.ndarray, int]:
-    """Each row's column and the status for one matrix of a type in `DTYPE_CODES`, with no tensor in between."""
-    flags = cost.flags
-    if not (flags.c_contiguous and flags.aligned):
-        cost = cost.copy()
-    columns = np.empty(len(cost), np.int64)
-    code = _ARRAY_CODES[cost.dtype]
-    return columns, C.solve_array(INSTRUCTION_SETS[instruction_set()], cost, code, bool(maximize), columns)
+def solve_array(cost: object, maximize: bool) -> tuple[np.ndarray, np.ndarray] | int | None:
+    """SciPy's result, or a status. None unless `cost` is a contiguous NumPy matrix of a type in `DTYPE_CODES`."""
+    return C.solve_array(cost, bool(maximize), INSTRUCTION_SETS[instruction_set()])
 
 
 def _vector_bytes(nodes: Tensor) -> int:

@@ -16,7 +16,6 @@ def info() -> None:
         for dtype in (*KERNEL_DTYPES, torch.float64):
             served.setdefault(backend_name(device, dtype), []).append(str(dtype).removeprefix("torch."))
         facts[f"pair ops on {device}"] = "; ".join(f"{name} for {', '.join(types)}" for name, types in served.items())
-        facts[f"assignment on {device}"] = solver_name(device)
         facts[f"assignment and matching on {device}"] = solver_name(device)
     width = max(map(len, facts))
     for name, value in facts.items():

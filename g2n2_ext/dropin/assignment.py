@@ -12,7 +12,6 @@ _MESSAGES: dict[int, str] = {
     AssignmentStatus.INVALID: "matrix contains invalid numeric entries",
     AssignmentStatus.INFEASIBLE: "cost matrix is infeasible",
 }
-_NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -21,21 +20,20 @@ def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.
     Returns the matched rows, in order, and their columns, as int64 arrays. Among equally good assignments the choice
     may differ from SciPy's. For many problems, `linear_assignment` is faster than a loop.
     """
-    if isinstance(cost_matrix, Tensor):
-        _check_shape(cost_matrix.shape)
-        cost_matrix = _to_array(cost_matrix)
-    cost = np.asarray(cost_matrix)
-    _check_shape(cost.shape)
-    if cost.dtype in _NATIVE_FLOATS:
-        columns, status = solve_array(cost, maximize)
+    result = solve_array(cost_matrix, maximize)
+    if type(result) is tuple:
+        return result
+    if result is None:
+        cost = _to_array(cost_matrix)
+        result = solve_array(cost, maximize)
     else:
-        columns, status = _solve_converted(cost, maximize, isinstance(cost_matrix, np.ndarray))
-    if status:
-        raise ValueError(_MESSAGES[status])
-    if cost.shape[0] <= cost.shape[1]:
-        return np.arange(len(columns)), columns
-    rows = (columns >= 0).nonzero()[0]
-    return rows, columns[rows]
+        cost = cost_matrix
+    if result == AssignmentStatus.INTEGER_RANGE:  # past which SciPy's rounding to float64 is kept
+        result = solve_array(cost.astype(np.float64), maximize)
+    if isinstance(result, int):
+        raise ValueError(_MESSAGES[result])
+    assert result is not None
+    return result
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
@@ -44,15 +42,13 @@ def _check_shape(shape: tuple[int, ...]) -> None:
     check_size(shape[0], shape[1])
 
 
-def _to_array(cost: Tensor) -> np.ndarray:
-    """One problem is solved fastest on the CPU. NumPy lacks some of torch's narrow floats."""
-    return (cost.float() if cost.is_floating_point() and cost.itemsize < 4 else cost).numpy(force=True)
-
-
-def _solve_converted(cost: np.ndarray, maximize: bool, was_array: bool) -> tuple[np.ndarray, int]:
-    if cost.dtype.kind in "iu" and cost.itemsize == 8:
-        columns, status = solve_array(cost.astype(cost.dtype.newbyteorder("="), copy=False), maximize)
-        if status != AssignmentStatus.INTEGER_RANGE:  # past which SciPy's rounding to float64 is kept
-            return columns, status
-    strict = was_array or cost.dtype.kind == "c"  # as in SciPy, lists may hold anything that float() takes
-    return solve_array(cost.astype(np.float64, casting="safe" if strict else "unsafe"), maximize)
+def _to_array(cost_matrix: Any) -> np.ndarray:
+    """A matrix that the solver can read. One problem is solved fastest on the CPU."""
+    cost = cost_matrix if isinstance(cost_matrix, Tensor) else np.asarray(cost_matrix)
+    _check_shape(cost.shape)
+    if isinstance(cost, Tensor):  # NumPy lacks some of torch's narrow floats
+        cost = (cost.float() if cost.is_floating_point() and cost.itemsize < 4 else cost).numpy(force=True)
+    dtype = cost.dtype.newbyteorder("=") if cost.dtype.str[1:] in ("f4", "i8", "u8") else np.float64
+    strict = isinstance(cost_matrix, np.ndarray) or cost.dtype.kind == "c"  # as in SciPy, lists take what float() does
+    cost = cost.astype(dtype, order="C", casting="safe" if strict else "unsafe", copy=False)
+    return cost if cost.flags.aligned else cost.copy()

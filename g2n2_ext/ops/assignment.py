@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.backends import assignment as backend
-
-MAX_SIZE = 16_384  # rows or columns of one problem
+from g2n2_ext.backends.assignment import MAX_SIZE
 
 Sizes = Tensor | Sequence[int] | int | None
 

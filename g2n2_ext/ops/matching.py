@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.backends import assignment as backend
+from g2n2_ext.backends.assignment import MAX_SIZE
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.assignment import MAX_SIZE
 
 Graphs = PairLayout | Tensor | Sequence[int]
 
