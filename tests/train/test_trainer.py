@@ -4,7 +4,9 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from g2n2_ext import PairLayout
 from g2n2_ext.data import Encoding, ResidentGraphs
+from g2n2_ext.data.resident import Extent
 from g2n2_ext.grammar import load_grammar
 from g2n2_ext.train.capture import choose_capacity
 from g2n2_ext.train.checkpoint import build_model
@@ -72,6 +74,17 @@ def test_a_step_follows_the_summed_loss_of_a_plain_batch(device):
     loss = torch.nn.functional.cross_entropy(outputs, encoding.answers(graphs).to(device))
     expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(trainer.model.parameters()))])
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_spare_capacity_changes_no_gradient(device, model):
+    trainer = make_trainer(SKEWED, Ranks(device), capture=False, **MODELS[model])
+    capacity = Extent(graphs=4, nodes=60, pairs=900, max_size=24, entries=900)
+    layout = PairLayout.with_capacity(*capacity[:4], device)
+    for graphs, expected in zip(trainer.plan(0).graphs, gradients_of_each_step(trainer), strict=True):
+        trainer.update(trainer.data.collate(graphs, capacity, layout))
+        found = torch.cat([weight.grad.flatten() for weight in trainer.model.parameters()])
+        assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 def test_one_huge_batch_does_not_set_the_capacity():
