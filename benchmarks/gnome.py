@@ -23,9 +23,10 @@ app = typer.Typer(add_completion=False)
 
 # Chosen with --validate on AIDS700nef.
 SETTINGS = {
-    "published": ({"p": 2}, GnomeSettings(steps=8000, optimizer="adamw")),
-    "best": ({"p": 1}, GnomeSettings(steps=8000, swap_rare_labels=True)),
-    "g2n2": ({"p": 1, "encoder": "g2n2", "hidden_channels": 32}, GnomeSettings(steps=4000, swap_rare_labels=True)),
+    "published": ({"p": 2}, GnomeSettings(steps=12_000, optimizer="adamw")),
+    "published-swap": ({"p": 2}, GnomeSettings(steps=8000, optimizer="adamw", swap_rare_labels=True)),
+    "gin": ({"p": 1}, GnomeSettings(steps=6000, swap_rare_labels=True)),
+    "best": ({"p": 1, "encoder": "g2n2", "hidden_channels": 32}, GnomeSettings(steps=6000, swap_rare_labels=True)),
 }
 VALIDATION_GRAPHS = 100
 PUBLISHED_BATCH = 32
