@@ -33,7 +33,7 @@ def compare(
     node_label: NodeLabel = None,
     edge_label: EdgeLabel = None,
     draw: Annotated[Path | None, typer.Option(help="Draw the matching into this .png, .svg or .pdf.")] = None,
-    starts: Annotated[int | None, typer.Option(help="Starts of the search.", show_default="up to 64", min=0)] = None,
+    starts: Annotated[int | None, typer.Option(help="Starts of the search.", show_default="8 to 128", min=0)] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     as_json: AsJson = False,

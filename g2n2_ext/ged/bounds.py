@@ -48,7 +48,7 @@ def edit_distance(
     Args:
         node_label, edge_label: the attributes that hold labels. By default all nodes, and all edges, are alike.
         costs: by default 1 for each edit.
-        starts: random starts of the local search. By default 64, falling to 8 between 64 and 512 nodes.
+        starts: random starts of the local search. By default 128, falling to 8 between 32 and 512 nodes.
         seed: the same seed gives a pair the same result, whatever else is in the lists.
         device: where to compute, by default on the CPU.
 

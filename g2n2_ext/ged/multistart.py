@@ -16,7 +16,7 @@ ROUNDING = 1e-12
 
 
 def default_starts(size: int) -> int:
-    return min(64, max(8, 4096 // size))
+    return min(128, max(8, 4096 // size))
 
 
 def refine(
