@@ -9,13 +9,16 @@ from torch import Tensor
 from g2n2_ext.data.resident import Batch, Extent, ResidentGraphs
 from g2n2_ext.layout import PairLayout
 
-# Every replay pays for the spare room, so the rare huge batch should run uncaptured, not set the capacity.
-COVERED_SHARE = 0.99
+# An uncaptured step can cost as much as several replays, but every replay pays a little for the spare room.
+# So the capacity is that of the largest batch, leaving out rare ones that are far larger than the rest.
+USUAL_QUANTILE, MAX_OVER_USUAL = 0.99, 1.25
 
 
 def choose_capacity(extents: Sequence[Extent]) -> Extent:
     """Room for nearly all of these batches."""
-    return Extent(*np.quantile(extents, COVERED_SHARE, axis=0, method="higher").tolist())
+    needs = np.array(extents)
+    usual = np.quantile(needs, USUAL_QUANTILE, axis=0, method="higher")
+    return Extent(*needs.max(0, initial=1, where=needs <= MAX_OVER_USUAL * usual).tolist())
 
 
 class CapturedStep:

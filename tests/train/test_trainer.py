@@ -91,7 +91,7 @@ def test_one_huge_batch_does_not_set_the_capacity():
     extents = make_trainer([5] * 1000 + [60], Ranks(torch.device("cpu"))).plan(0).extents
     capacity = choose_capacity(extents)
     assert capacity[:4] == (4, 20, 100, 5)
-    assert sum(not extent.fits(capacity) for extent in extents) <= 5
+    assert sum(not extent.fits(capacity) for extent in extents) == 1
 
 
 @pytest.mark.cuda
