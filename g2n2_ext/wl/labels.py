@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, count
+from itertools import chain, count, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 class TypedGraphs(NamedTuple):
-    """Graph after graph. A node's type covers its label and its loops. Two adjacent nodes have an edge each way, whose
-    type covers the labels and numbers of the edges between them, in each direction."""
+    """Graph after graph. A node's type covers its label, loops and degree. Two adjacent nodes have an edge each way,
+    whose type covers the labels and numbers of the edges between them, in each direction."""
 
     sizes: Tensor  # [B]
     node_type: Tensor  # [N]
@@ -27,27 +27,37 @@ class TypedGraphs(NamedTuple):
 def typed_graphs(
     graphs: Sequence["nx.Graph"], node_label: Hashable | None, edge_label: Hashable | None, device: Any
 ) -> TypedGraphs:
-    plain = edge_label is None and not any(graph.is_directed() or graph.is_multigraph() for graph in graphs)
-    adjacencies = [dict(graph.adjacency()) if plain else _links(graph, edge_label) for graph in graphs]
-    neighbours = list(chain.from_iterable(map(dict.values, adjacencies)))
-    sizes, degrees = _array(map(len, adjacencies)), _array(map(len, neighbours))
-    first = np.repeat(sizes.cumsum() - sizes, sizes)
-    source = np.repeat(np.arange(len(neighbours)), degrees)
-    target = first[source] + _array(chain.from_iterable(map(_neighbour_places, adjacencies)))
+    # Reading the graphs takes longer than refining them, so nothing here loops over nodes or edges in Python.
+    kinds = {type(graph): graph for graph in graphs}.values()
+    plain = edge_label is None and not any(graph.is_directed() or graph.is_multigraph() for graph in kinds)
+    adjacencies = (graph.adjacency() if plain else _links(graph, edge_label).items() for graph in graphs)
+    entries = list(chain.from_iterable(chain.from_iterable(adjacencies)))
+    names, neighbours = entries[::2], entries[1::2]
+    sizes, degrees = _array(map(len, graphs)), _array(map(len, neighbours))
+    ends = sizes.cumsum()
+    first = np.repeat(ends - sizes, sizes)
+    source = np.repeat(np.arange(len(names)), degrees)
+    if names == (np.arange(len(names)) - first).tolist():
+        places = chain.from_iterable(neighbours)
+    else:
+        spans = map(slice, (ends - sizes).tolist(), ends.tolist())
+        places = chain.from_iterable(_places(names[span], neighbours[span]) for span in spans)
+    target = np.repeat(first, degrees) + np.fromiter(places, np.int64, len(source))
     edge_type = np.zeros_like(source) if plain else _numbered(chain.from_iterable(map(dict.values, neighbours)))
 
     node_type = np.zeros_like(degrees)
     if node_label is not None:
-        nodes = (
-            (node, graph.nodes[node])
-            for graph, adjacency in zip(graphs, adjacencies, strict=True)
-            for node in adjacency
-        )
-        node_type = _numbered(_label(data, node_label, "node", node) for node, data in nodes)
+        owners = chain.from_iterable(repeat(graph.nodes, len(graph)) for graph in graphs)
+        labels = (_label(data[node], node_label, "node", node) for data, node in zip(owners, names, strict=True))
+        node_type = _numbered(labels)
     if (loop := source == target).any():
         node_type[source[loop]] += (edge_type[loop] + 1) * len(node_type)
         node_type = np.unique(node_type, return_inverse=True)[1]
         source, target, edge_type = source[~loop], target[~loop], edge_type[~loop]
+    # The first round would find the degrees, at the price of a sort.
+    node_type = (
+        np.unique(node_type * (len(names) + 1) + degrees, return_inverse=True)[1] if node_type.any() else degrees
+    )
     return TypedGraphs(
         *(torch.as_tensor(array, device=device) for array in (sizes, node_type, source, target, edge_type))
     )
@@ -62,8 +72,8 @@ def _numbered(values: Iterable[Hashable]) -> np.ndarray:
     return _array(map(numbers.__getitem__, values))
 
 
-def _neighbour_places(adjacency: dict) -> Iterable[int]:
-    return map(dict(zip(adjacency, count())).__getitem__, chain.from_iterable(adjacency.values()))
+def _places(names: list, neighbours: list) -> Iterable[int]:
+    return map(dict(zip(names, count())).__getitem__, chain.from_iterable(neighbours))
 
 
 def _label(data: dict, name: Hashable, kind: str, owner: Any) -> Hashable:

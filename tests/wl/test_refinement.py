@@ -77,6 +77,11 @@ def test_plain_graphs_with_loops_and_any_names_follow_the_definition():
     assert wl.classes(graphs) == by_definition(graphs, 1)
 
 
+def test_views_of_graphs_work():
+    wheel = nx.wheel_graph(7)
+    assert wl.classes([wheel.subgraph(range(1, 7)), nx.cycle_graph(6), wheel.subgraph(range(6))], 3) == [0, 0, 1]
+
+
 def test_tuples_see_direction_and_edge_labels(device):
     def circulant(*steps):
         return nx.DiGraph((u, (u + step) % 7, {"x": place}) for place, step in enumerate(steps) for u in range(7))
