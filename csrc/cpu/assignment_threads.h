@@ -24,19 +24,19 @@ template <class Work>
 void for_each_item(int64_t count, int64_t effort, size_t bytes, int threads, Work work) {
   constexpr int64_t kWorthAThread = 8192;  // entries, which take a few times as long as waking one
   const int64_t chunk = std::max<int64_t>(1, kWorthAThread / (effort + 32));
-  threads = int(std::clamp<int64_t>(count / chunk, 1, threads));
-  const Arena arena(bytes, threads);
-  if (threads == 1) {
+  const int workers = int(std::clamp<int64_t>(count / chunk, 1, threads));
+  const Arena arena(bytes, workers);
+  if (workers == 1) {
     for (int64_t item = 0; item < count; ++item) work(item, arena.of_thread(0));
     return;
   }
   int started = 0;
+  int64_t next = 0;
+  // The whole team, or OpenMP would end its spare threads and start them again for torch's next op.
 #pragma omp parallel num_threads(threads)
-  {
-    char* memory = arena.of_thread(__atomic_fetch_add(&started, 1, __ATOMIC_RELAXED));
-#pragma omp for schedule(dynamic, chunk) nowait
-    for (int64_t item = 0; item < count; ++item) work(item, memory);
-  }
+  if (const int worker = __atomic_fetch_add(&started, 1, __ATOMIC_RELAXED); worker < workers)
+    for (int64_t first; (first = __atomic_fetch_add(&next, chunk, __ATOMIC_RELAXED)) < count;)
+      for (int64_t item = first; item < std::min(first + chunk, count); ++item) work(item, arena.of_thread(worker));
 }
 
 }  // namespace
