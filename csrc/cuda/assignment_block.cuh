@@ -76,7 +76,8 @@ class BlockSolver {
   }
 
  private:
-  static constexpr int kRowsAtOnce = K * sizeof(T) >= 64 ? 1 : 64 / (K * sizeof(T));  // in 16 registers
+  // Within 16 registers. Small blocks have few nominees: on an H100, 4 rows took 0.63 of the time of 16 at 64×64.
+  static constexpr int kRowsAtOnce = K == 1 ? 4 : K * sizeof(T) >= 64 ? 1 : 64 / (K * sizeof(T));
 
   __device__ int column(int k) const { return k * blockDim.x + threadIdx.x; }
   // Columns past the last one repeat it, at an infinite price.

@@ -35,7 +35,9 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, size_t s
 template <class Run>
 void with_block_shape(int longest, Run run) {
   auto with = [&](auto k) { run(k, int(ceil_div(longest, k * kWarp)) * kWarp); };
-  if (longest <= kMostThreads) with(std::integral_constant<int, 1>());
+  // Two blocks of 512 threads fit on a multiprocessor. On an H100, K = 2 took 0.7 of K = 1's time at 600 and 1,000.
+  if (longest <= kMostThreads / 2) with(std::integral_constant<int, 1>());
+  else if (longest <= kMostThreads) with(std::integral_constant<int, 2>());
   else if (longest <= 4 * kMostThreads) with(std::integral_constant<int, 4>());
   else with(std::integral_constant<int, 16>());
 }

@@ -43,9 +43,12 @@ def _has_kernel(tensor: Tensor) -> bool:
 
 
 def _is_few_and_large(cost: Tensor) -> bool:
-    """A GPU gives a problem one block, which is slower than a CPU core. It wins by solving many at once."""
-    rows, cols = cost.shape[-2:]
-    return min(rows, cols) >= 64 and cost.numel() <= rows * cols * min(torch.get_num_threads() + 1, 16)
+    """Whether copying to the CPU is faster. Beside an H100 it took 0.5 to 0.7 of the time for one square problem of
+    300 to 1,000 rows, the same for four, and longer for 2,000 rows or a 1:2 rectangle, whose searches are short."""
+    rows, cols = cost.size(-2), cost.size(-1)
+    if not (100 <= rows <= 1536 and abs(rows - cols) <= rows // 8):
+        return False
+    return cost.numel() <= rows * cols * min(torch.get_num_threads(), 2)
 
 
 def _on_cpu() -> tuple[int, int]:

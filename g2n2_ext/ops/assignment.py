@@ -58,13 +58,29 @@ def linear_assignment(
         num_rows = _sizes("num_rows", num_rows, cost)
     if num_cols is not None:
         num_cols = _sizes("num_cols", num_cols, cost)
-    total, columns, status = _op(cost, num_rows, num_cols, bool(maximize), bool(check))
+    solve = _solve if _is_unobserved(cost) else _op  # the dispatcher takes as long as 4,096 small problems on an H100
+    total, columns, status = solve(cost, num_rows, num_cols, bool(maximize), bool(check))
     return Assignment(columns, total, status)
 
 
 def check_size(rows: int, cols: int) -> None:
     if rows > MAX_SIZE or cols > MAX_SIZE:
         raise ValueError(f"cost has {rows:,} rows and {cols:,} columns; the limit is {MAX_SIZE:,} of each")
+
+
+def _is_unobserved(cost: Tensor) -> bool:
+    """Whether no gradient, compiler, tracer or transform needs to see the call."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(cost) is not Tensor
+        or cost.requires_grad
+        or cost.is_meta
+        or cost.is_neg()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _sizes(name: str, sizes: Tensor | Sequence[int] | int, cost: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from g2n2_ext import AssignmentStatus, linear_assignment
 from g2n2_ext.backends import assignment as backend
@@ -135,7 +136,7 @@ def test_ragged_batches_match_scipy(solver, kind, longest):
             assert_matches_scipy(matrix, maximize, *outputs)
 
 
-@pytest.mark.parametrize("shape", [(3, 1024), (1100, 5), (4, 4200), (2, 16_384)])
+@pytest.mark.parametrize("shape", [(3, 512), (6, 1024), (1100, 5), (4, 4200), (2, 16_384)])
 def test_long_rows(solver, shape):
     rng = np.random.default_rng(0)
     shared = on_grid(rng, max(shape)) + on_grid(rng, sorted(shape)) / 4096  # so that rows want the same columns
@@ -283,6 +284,14 @@ def test_registration_and_compilation(device):
         compiled(cost.detach() * math.nan)
 
 
+def test_tracers_and_transforms_see_the_op(device):
+    cost, other = torch.rand(2, 3, 4, 5, device=device)
+    traced = make_fx(lambda cost: linear_assignment(cost).total)(cost)
+    assert torch.equal(traced(other), linear_assignment(other).total)
+    assert torch.equal(torch.vmap(lambda cost: linear_assignment(cost).total)(cost), linear_assignment(cost).total)
+    assert linear_assignment(cost.to("meta")).columns.shape == (3, 4)
+
+
 def test_threads_change_nothing(device):
     cost = torch.randint(0, 50, (64, 60, 60), device=device).float()
     expected = linear_assignment(cost).columns
@@ -325,7 +334,7 @@ def test_side_stream_and_more_than_two_billion_entries():
 
 @pytest.mark.cuda
 def test_a_few_large_problems_come_back_from_the_cpu():
-    cost = torch.rand(2, 200, 150, device="cuda", requires_grad=True)
+    cost = torch.rand(2, 200, 190, device="cuda", requires_grad=True)
     torch.testing.assert_close(linear_assignment(cost, [200, 90]), linear_assignment(cost, [200, 90], check=False))
     with pytest.raises(ValueError, match="problem 0 is invalid"):
         linear_assignment(cost * math.nan)
