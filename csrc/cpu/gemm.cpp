@@ -11,17 +11,6 @@ constexpr int SLAB_ROWS = 512;                        // of a, which then stay i
 constexpr int MOST_BLOCK_ROWS = 8;
 constexpr int block_rows(int vectors) { return vectors == PANEL_VECTORS ? 6 : MOST_BLOCK_ROWS; }
 
-// The product of some rows of a with one panel of b. The pointers move down as blocks are done.
-struct Panel {
-  Factor a;
-  ConstMatrix b, addend;
-  Matrix out;
-  Index depth, width;
-  bool relu, fetch_a, fetch_out;
-  const char* upcoming;
-  Index upcoming_step;
-};
-
 G2N2_INLINE void prefetch_later_rows(const Factor& a, Index rows, Index depth) {
   if (a.column_stride == 1)
     prefetch(rows, depth, {a.from(2 * rows).data, a.row_stride});
@@ -124,24 +113,27 @@ constexpr Index next_piece(Index left, Index limit, Index unit) {
   return left <= limit ? left : left >= 2 * limit ? limit : round_up(ceil_div(left, 2), unit);
 }
 
-G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out,
-                                  const GemmOptions& options) {
+G2N2_NOINLINE void gemm_by_panels(Panel& panel, Index m, Index upcoming_count) {
+  const Index n = panel.width, k = panel.depth;
+  const Factor a = panel.a;
+  const ConstMatrix b = panel.b, addend = panel.addend;
+  const Matrix out = panel.out;
+  const bool relu = panel.relu;
   alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
   constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches
   const bool pack = worth_packing(m, k, b),
              far_a = most(m * a.row_stride, k * a.column_stride) > FAR && n > PANEL_WIDTH / 2;
-  Panel panel{a, b, {}, out, 0, 0, false, false, m * out.stride > FAR, reinterpret_cast<const char*>(b.data), 0};
-  if (options.upcoming.count > 0) {
+  panel.fetch_out = m * out.stride > FAR;
+  if (upcoming_count > 0) {
     const Index steps = most(1, ceil_div(m, block_rows(PANEL_VECTORS)) * ceil_div(n, PANEL_WIDTH) * k);
-    panel.upcoming = reinterpret_cast<const char*>(options.upcoming.data);
-    panel.upcoming_step = least(ceil_div(options.upcoming.count * sizeof(float), steps), LINE * sizeof(float));
+    panel.upcoming_step = least(ceil_div(upcoming_count * sizeof(float), steps), LINE * sizeof(float));
   }
   for (Index row = 0, rows; row < m; row += rows) {
     rows = next_piece(m - row, SLAB_ROWS, 1);
     Index done = 0;
     do {
       panel.depth = next_piece(k - done, PANEL_DEPTH, 1);
-      panel.relu = options.relu && done + panel.depth == k;
+      panel.relu = relu && done + panel.depth == k;
       for (Index column = 0; column < n; column += panel.width) {
         panel.width = next_piece(n - column, PANEL_WIDTH, LANES);
         panel.a.data = a.from(row).data + done * a.column_stride;
@@ -152,7 +144,7 @@ G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, Co
           panel.b = {packed, PANEL_WIDTH};
         }
         panel.out = out.from(row, column);
-        panel.addend = done ? panel.out : options.addend.data ? options.addend.from(row, column) : ConstMatrix{};
+        panel.addend = done ? panel.out : addend.data ? addend.from(row, column) : ConstMatrix{};
         multiply_panel(panel, rows);
       }
     } while ((done += panel.depth) < k);
@@ -161,12 +153,11 @@ G2N2_NOINLINE void gemm_by_panels(Index m, Index n, Index k, const Factor& a, Co
 
 }  // namespace
 
-void gemm(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out, const GemmOptions& options) {
-  if (m <= 0 || n <= 0) return;
-  if (m >= 48 || n > PANEL_WIDTH || k > PANEL_DEPTH || options.upcoming.count > 0)
-    return gemm_by_panels(m, n, k, a, b, out, options);
-  Panel panel{a, b, options.addend, out, k, n, options.relu, false, false, reinterpret_cast<const char*>(b.data), 0};
-  multiply_panel(panel, m);
+void run_gemm(Panel& whole, Index m, Index upcoming_count) {
+  if (m <= 0 || whole.width <= 0) return;
+  if (m >= 48 || whole.width > PANEL_WIDTH || whole.depth > PANEL_DEPTH || upcoming_count > 0)
+    return gemm_by_panels(whole, m, upcoming_count);
+  multiply_panel(whole, m);
 }
 
 }  // namespace g2n2::G2N2_ISA

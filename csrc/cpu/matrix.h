@@ -50,8 +50,26 @@ struct GemmOptions {
   bool relu = false;
 };
 
-// out[m, n] = a[m, k] b[k, n]. Vectors run along n.
-void gemm(Index m, Index n, Index k, const Factor& a, ConstMatrix b, Matrix out, const GemmOptions& options = {});
+// The product of some rows of a with some columns of b. The pointers move down as rows are done.
+struct Panel {
+  Factor a;
+  ConstMatrix b, addend;
+  Matrix out;
+  Index depth, width;
+  bool relu, fetch_a, fetch_out;
+  const char* upcoming;
+  Index upcoming_step;
+};
+
+void run_gemm(Panel& whole, Index m, Index upcoming_count);
+
+// out[m, n] = a[m, k] b[k, n]. Vectors run along n. Inline, so that the caller writes the Panel in place: copying
+// freshly stored structs with wide loads stalls for as long as a tiny product takes.
+G2N2_INLINE void gemm(Index m, Index n, Index k, Factor a, ConstMatrix b, Matrix out, GemmOptions options = {}) {
+  const auto* upcoming = reinterpret_cast<const char*>(options.upcoming.count > 0 ? options.upcoming.data : b.data);
+  Panel whole{a, b, options.addend, out, k, n, options.relu, false, false, upcoming, 0};
+  run_gemm(whole, m, options.upcoming.count);
+}
 
 // out[m, n] += a[m, k] b[n, k]ᵀ. Vectors run along k, which is a multiple of LANES. Rows of `out` need room for n
 // rounded up to 4.
