@@ -40,49 +40,30 @@ def load_vector(ptr, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _split(values):
+def split(values):
     """float32 as its nearest TF32 value and the rest."""
     high = ((values.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
     return high, values - high
 
 
 @triton.jit
+def dot_split(a, b_high, b_low, acc):
+    """acc + a b to float32 accuracy, from three TF32 products.
+
+    Tensor cores round their sums toward zero, so `acc` is added outside them; inside, errors were up to 5× larger.
+    """
+    a_high, a_low = split(a)
+    small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
+    return acc + tl.dot(a_high, b_high, small, input_precision="tf32")
+
+
+@triton.jit
 def dot(a, b, acc, PRECISION: tl.constexpr):
-    if PRECISION == "split" or PRECISION == "chain":
-        a_high, a_low = _split(a)
-        b_high, b_low = _split(b)
-        if PRECISION == "chain":
-            small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, acc, input_precision="tf32"), input_precision="tf32")
-            acc = tl.dot(a_high, b_high, small, input_precision="tf32")
-        else:
-            small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
-            acc += tl.dot(a_high, b_high, small, input_precision="tf32")
+    if PRECISION == "split":
+        b_high, b_low = split(b)
+        acc = dot_split(a, b_high, b_low, acc)
     else:
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
-    return acc
-
-
-@triton.jit
-def apply_weight(
-    acc, tile, weight_ptr, ins, outs, INS: tl.constexpr, OUTS: tl.constexpr,
-    ROW_LENGTH: tl.constexpr, BACKWARD: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """acc + tile W[outs, ins]ᵀ, or acc + tile W[ins, outs] going backward. W's rows are `ROW_LENGTH` apart."""
-    offsets = ins[:, None] * ROW_LENGTH + outs[None, :] if BACKWARD else ins[:, None] + outs[None, :] * ROW_LENGTH
-    weight = tl.load(weight_ptr + offsets, mask=(ins < INS)[:, None] & (outs < OUTS)[None, :], other=0.0)
-    return dot(tile, weight.to(tile.dtype), acc, PRECISION)
-
-
-@triton.jit
-def project(
-    acc, ptr, stride, first, count, weight_ptr, outs, INS: tl.constexpr, OUTS: tl.constexpr,
-    ROW_LENGTH: tl.constexpr, BACKWARD: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """`apply_weight` over all the columns of a stored matrix."""
-    for start in range(0, INS, STEP):
-        ins = start + tl.arange(0, STEP)
-        tile = load(ptr, stride, first, count, ins, INS, acc.shape[0])
-        acc = apply_weight(acc, tile, weight_ptr, ins, outs, INS, OUTS, ROW_LENGTH, BACKWARD, PRECISION)
     return acc
 
 

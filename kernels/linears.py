@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from g2n2_ext.kernels import tiles
-from g2n2_ext.kernels.blocks import apply_weight, load, load_vector, project, real_count, store
+from g2n2_ext.kernels.blocks import load, load_vector, real_count, store
 from g2n2_ext.kernels.weight_gradients import WeightGradients
+from g2n2_ext.kernels.weights import apply_weight, prepare, project
 from g2n2_ext.layout import PairLayout
 
 
@@ -27,23 +28,12 @@ def _linear_kernel(
     row, column = _own_tile(OUTS, ROWS, BLOCK_O)
     outs, count = column + tl.arange(0, BLOCK_O), real_count(ends_ptr, num_graphs)
     acc = tl.zeros((ROWS, BLOCK_O), tl.float32)
-    acc = project(acc, first_ptr, None, row, count, weight_ptr, outs, FIRST, OUTS, JOINED, False, STEP, PRECISION)
+    acc = project(acc, first_ptr, None, row, count, weight_ptr, outs, FIRST, OUTS, JOINED, 0, False, STEP, PRECISION)
     if second_ptr is not None:
         acc = project(
-            acc,
-            second_ptr,
-            None,
-            row,
-            count,
-            weight_ptr + FIRST,
-            outs,
-            JOINED - FIRST,
-            OUTS,
-            JOINED,
-            False,
-            STEP,
+            acc, second_ptr, None, row, count, weight_ptr, outs, JOINED - FIRST, OUTS, JOINED, FIRST, False, STEP,
             PRECISION,
-        )
+        )  # fmt: skip
     acc += load_vector(bias_ptr, outs, OUTS)
     if RELU:
         acc = tl.where(acc < 0, 0.0, acc)
@@ -66,12 +56,12 @@ def _linear_backward_kernel(
         if activated_ptr is not None:
             grad = tl.where(load(activated_ptr, None, row, count, ins, INS, ROWS) <= 0, tl.zeros_like(grad), grad)
             store(gated_ptr, None, row, tl.where(column == 0, count, 0), ins, grad, INS)
-        acc = apply_weight(acc, grad, weight_ptr + COLUMN, ins, outs, INS, OUTS, JOINED, True, PRECISION)
+        acc = apply_weight(acc, grad, weight_ptr, ins, outs, INS, OUTS, JOINED, COLUMN, True, PRECISION)
     store(out_ptr, None, row, num_rows, outs, acc, OUTS)
 
 
-def _launch(rows: Tensor, inputs: int, outputs: int) -> tuple[tuple[int], tiles.Tiles]:
-    chosen = tiles.linear(inputs, outputs, tiles.precision(rows.dtype))
+def _launch(rows: Tensor, inputs: int, outputs: int, precision: str) -> tuple[tuple[int], tiles.Tiles]:
+    chosen = tiles.linear(inputs, outputs, precision)
     return (tiles.ceil_div(rows.shape[0], chosen["ROWS"]) * tiles.ceil_div(outputs, chosen["BLOCK_O"]),), chosen
 
 
@@ -81,9 +71,10 @@ def linear(
     (num_rows, width), (outputs, joined) = first.shape, weight.shape
     out = first.new_empty(num_rows, outputs)
     if num_rows:
-        grid, chosen = _launch(first, joined, outputs)
+        (prepared,), precision = prepare([weight], first)
+        grid, chosen = _launch(first, joined, outputs, precision)
         _linear_kernel[grid](
-            first, second, weight, bias, out, layout.pair_ptr, layout.num_graphs, num_rows, width, joined, outputs,
+            first, second, prepared, bias, out, layout.pair_ptr, layout.num_graphs, num_rows, width, joined, outputs,
             relu, **chosen,
         )  # fmt: skip
     return out
@@ -97,13 +88,13 @@ def linear_backward(
     if not num_rows:
         return grad_first, grad_second, torch.zeros_like(weight), weight.new_zeros(outputs)
     sums = WeightGradients({"weight": weight, "bias": weight[:, 0]}, first, layout.num_graphs, (outputs, width))
-    rights = []
+    ((prepared,), precision), rights = prepare([weight], first), []
     for rows, out, column in ((first, grad_first, 0), (second, grad_second, width)):
         if rows is not None:
             gated = grad if activated is None else grad.new_empty(grad.shape)
-            grid, chosen = _launch(rows, outputs, rows.shape[1])
+            grid, chosen = _launch(rows, outputs, rows.shape[1], precision)
             _linear_backward_kernel[grid](
-                grad, activated, weight, gated, out, layout.pair_ptr, layout.num_graphs, num_rows, outputs, joined,
+                grad, activated, prepared, gated, out, layout.pair_ptr, layout.num_graphs, num_rows, outputs, joined,
                 column, rows.shape[1], **chosen,
             )  # fmt: skip
             grad, activated = gated, None

@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from g2n2_ext.kernels import tiles
-from g2n2_ext.kernels.blocks import dot, load, locate, project, real_count, store, zero_spare_rows
+from g2n2_ext.kernels.blocks import dot, load, locate, real_count, store, zero_spare_rows
 from g2n2_ext.kernels.products import graph_arguments, typical_size
+from g2n2_ext.kernels.weights import project
 from g2n2_ext.layout import PairLayout
 
 
@@ -41,7 +42,7 @@ def _grad_pairs_kernel(
     own_ptr = mixed_ptr + node.to(tl.int64) * (C * D)
     for j in range(0, n, ROWS):
         acc = tl.zeros((ROWS, BLOCK_C), tl.float32)
-        acc = project(acc, x_ptr, None, first_node + j, first_node + n, own_ptr, c, D, C, D, False, STEP, PRECISION)
+        acc = project(acc, x_ptr, None, first_node + j, first_node + n, own_ptr, c, D, C, D, 0, False, STEP, PRECISION)
         if added_ptr is not None:
             acc += load(added_ptr, None, row + j, row + n, c, C, ROWS)
         store(out_ptr, None, row + j, row + n, c, acc, C)

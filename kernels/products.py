@@ -15,26 +15,36 @@ ROW_MAJOR_UP_TO = 64  # nodes; larger graphs repay the copies to planes and back
 
 
 @triton.jit
+def _load_block(ptr, rows, height, columns, width, n):
+    """Loaded with the contiguous axis first. The other way, Triton's pipeline stages it with 32-way bank conflicts."""
+    inside = (columns < width)[:, None] & (rows < height)[None, :]
+    return tl.trans(tl.load(ptr + (columns[:, None] + rows[None, :] * n), mask=inside, other=0.0))
+
+
+@triton.jit
 def _multiply_planes(
     a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
     TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     local, n, _, first_pair = locate(tl.program_id(0), batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs)
-    across = tl.cdiv(n, TILE)
+    across, k = tl.cdiv(n, TILE), tl.arange(0, STEP)
     for item in range(local + n * tl.program_id(1), across * across * CHANNELS, tl.maximum(n, 1) * tl.num_programs(1)):
         plane = (item // (across * across)).to(tl.int64) * stride + first_pair
-        i = (item // across % across * TILE + tl.arange(0, TILE))[:, None]
-        j = (item % across * TILE + tl.arange(0, TILE))[None, :]
+        i, j = item // across % across * TILE + tl.arange(0, TILE), item % across * TILE + tl.arange(0, TILE)
         acc = tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, n, STEP):
-            k = start + tl.arange(0, STEP)
-            in_a = k[None, :] * n + i if TRANSPOSE_A else i * n + k[None, :]
-            in_b = j * n + k[:, None] if TRANSPOSE_B else k[:, None] * n + j
-            a = tl.load(a_ptr + plane + in_a, mask=(i < n) & (k[None, :] < n), other=0.0)
-            b = tl.load(b_ptr + plane + in_b, mask=(j < n) & (k[:, None] < n), other=0.0)
+            if TRANSPOSE_A:
+                a = tl.trans(_load_block(a_ptr + plane + start * n, k, n - start, i, n, n))
+            else:
+                a = _load_block(a_ptr + plane + start, i, n, k, n - start, n)
+            if TRANSPOSE_B:
+                b = tl.trans(_load_block(b_ptr + plane + start, j, n, k, n - start, n))
+            else:
+                b = _load_block(b_ptr + plane + start * n, k, n - start, j, n, n)
             acc = dot(a, b, acc, PRECISION)
-        tl.store(out_ptr + plane + (i * n + j), acc.to(out_ptr.dtype.element_ty), mask=(i < n) & (j < n))
+        inside = (i < n)[:, None] & (j < n)[None, :]
+        tl.store(out_ptr + plane + (i[:, None] * n + j[None, :]), acc.to(out_ptr.dtype.element_ty), mask=inside)
 
     if tl.program_id(1) == 0:
         for channel in range(tl.program_id(0), CHANNELS, tl.num_programs(0)):
@@ -45,30 +55,31 @@ def _multiply_planes(
 
 @triton.jit(do_not_specialize=["num_graphs"])
 def _planar_kernel(
-    a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
+    factors_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS: tl.constexpr,
     TRANSPOSE_A: tl.constexpr, TRANSPOSE_B: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     _multiply_planes(
-        a_ptr, b_ptr, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
-        TRANSPOSE_A, TRANSPOSE_B, TILE, STEP, PRECISION,
+        factors_ptr, factors_ptr + stride.to(tl.int64) * CHANNELS, out_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr,
+        num_graphs, stride, CHANNELS, TRANSPOSE_A, TRANSPOSE_B, TILE, STEP, PRECISION,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_graphs"])
 def _planar_backward_kernel(
-    grad_ptr, a_ptr, b_ptr, grad_a_ptr, grad_b_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride,
+    grad_ptr, planes_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride,
     CHANNELS: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
+    term = stride.to(tl.int64) * CHANNELS
     if tl.program_id(2) == 0:
         _multiply_planes(
-            grad_ptr, b_ptr, grad_a_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
-            False, True, TILE, STEP, PRECISION,
+            grad_ptr, planes_ptr + term, planes_ptr + 2 * term, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride,
+            CHANNELS, False, True, TILE, STEP, PRECISION,
         )  # fmt: skip
     else:
         _multiply_planes(
-            a_ptr, grad_ptr, grad_b_ptr, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride, CHANNELS,
-            True, False, TILE, STEP, PRECISION,
+            planes_ptr, grad_ptr, planes_ptr + 3 * term, batch_ptr, ptr_ptr, pair_ptr_ptr, num_graphs, stride,
+            CHANNELS, True, False, TILE, STEP, PRECISION,
         )  # fmt: skip
 
 
@@ -108,34 +119,28 @@ def typical_size(layout: PairLayout) -> int:
     return layout.num_pairs // layout.num_nodes
 
 
-def new_planes(rows: Tensor, channels: int) -> Tensor:
-    return rows.new_empty(channels, tiles.plane_stride(rows))
-
-
-def _planar_launch(planes: Tensor, layout: PairLayout) -> tuple[int, tiles.Tiles]:
+def _planar_launch(product: Tensor, layout: PairLayout) -> tuple[int, tiles.Tiles]:
     """Programs per node, so that each has about one tile, and the tiles."""
     size = typical_size(layout)
-    chosen = tiles.planar_matmul(size, tiles.precision(planes.dtype))
-    work = tiles.ceil_div(size, chosen["TILE"]) ** 2 * planes.shape[0]
+    chosen = tiles.planar_matmul(size, tiles.precision(product.dtype))
+    work = tiles.ceil_div(size, chosen["TILE"]) ** 2 * product.shape[0]
     return min(max(1, work // max(size, 1)), 1024), chosen
 
 
-def planar_matmul(a: Tensor, b: Tensor, out: Tensor, layout: PairLayout, transposes: tuple[bool, bool]) -> None:
-    share, chosen = _planar_launch(a, layout)
-    channels, stride = a.shape
+def planar_matmul(factors: Tensor, out: Tensor, layout: PairLayout, transposes: tuple[bool, bool]) -> None:
+    """`factors` holds the planes of the left factor, then those of the right."""
+    (share, chosen), (channels, stride) = _planar_launch(out, layout), out.shape
     _planar_kernel[layout.num_nodes, share](
-        a, b, out, *graph_arguments(layout), stride, channels, *transposes, **chosen
+        factors, out, *graph_arguments(layout), stride, channels, *transposes, **chosen
     )
 
 
-def planar_matmul_backward(grad: Tensor, a: Tensor, b: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
-    share, chosen = _planar_launch(a, layout)
-    channels, stride = a.shape
-    grads = a.new_empty(a.shape), a.new_empty(a.shape)
+def planar_matmul_backward(grad: Tensor, planes: Tensor, layout: PairLayout) -> None:
+    """`planes` holds the two factors, then room for their gradients."""
+    (share, chosen), (channels, stride) = _planar_launch(grad, layout), grad.shape
     _planar_backward_kernel[layout.num_nodes, share, 2](
-        grad, a, b, *grads, *graph_arguments(layout), stride, channels, **chosen
+        grad, planes, *graph_arguments(layout), stride, channels, **chosen
     )
-    return grads
 
 
 def matmul(a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpose_b: bool) -> Tensor:
@@ -143,9 +148,9 @@ def matmul(a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpos
     if not num_pairs:
         return a.new_empty(a.shape)
     if typical_size(layout) > ROW_MAJOR_UP_TO:
-        left, right, product = (new_planes(a, channels) for _ in range(3))
-        left[:, :num_pairs], right[:, :num_pairs] = a.T, b.T
-        planar_matmul(left, right, product, layout, (transpose_a, transpose_b))
+        factors, product = (a.new_empty(terms * channels, tiles.plane_stride(a)) for terms in (2, 1))
+        factors[:channels, :num_pairs], factors[channels:, :num_pairs] = a.T, b.T
+        planar_matmul(factors, product, layout, (transpose_a, transpose_b))
         return a.new_empty(a.shape).copy_(product[:, :num_pairs].T)
     out, chosen = a.new_empty(a.shape), tiles.row_major_matmul(channels)
     _row_major_kernel[layout.num_nodes, tiles.ceil_div(channels, chosen["BLOCK_C"])](

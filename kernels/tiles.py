@@ -23,10 +23,17 @@ def plane_stride(rows: torch.Tensor) -> int:
 
 
 def precision(dtype: torch.dtype) -> str:
-    """`tl.dot`'s input precision. Three TF32 products give float32 accuracy on tensor cores."""
+    """How `blocks.dot` multiplies. "split" gives float32 accuracy on tensor cores."""
     if dtype != torch.float32:
         return "ieee"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"
+
+
+def repays_preparing(rows: torch.Tensor) -> bool:
+    return rows.shape[0] >= MANY_ROWS and rows.shape[1] > 16
+
+
+MANY_ROWS = 8192
 
 
 @functools.cache
@@ -34,69 +41,65 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def _tiles(warps: int, stages: int, **blocks: Any) -> Tiles:
+    return blocks | {"num_warps": warps, "num_stages": stages}
+
+
 def projection(channels: int, precision: str) -> Tiles:
-    return dict(
-        ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 32), PRECISION=precision, num_warps=4, num_stages=2
-    )
+    return _tiles(4, 1, ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 64))
 
 
 def projection_backward(channels: int, precision: str) -> Tiles:
-    return dict(
-        ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 32), PRECISION=precision, num_warps=4, num_stages=1
+    return _tiles(4, 1, ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 64))
+
+
+def mlp(rows: int, channels: int, hidden: int, outputs: int, joined: int, precision: str) -> Tiles:
+    return _tiles(4, 2, ROWS=64, STEP=fit(channels, 32), BLOCK_H=fit(hidden, 64), BLOCK_O=fit(outputs, 64))
+
+
+def mlp_backward(rows: int, channels: int, hidden: int, outputs: int, joined: int, precision: str) -> Tiles:
+    return _tiles(
+        4,
+        2,
+        ROWS=64,
+        STEP_O=fit(outputs, 64),
+        BLOCK_H=fit(hidden, 32),
+        STEP_H=fit(hidden, 32),
+        BLOCK_C=fit(channels, 64),
     )
 
 
-def mlp(channels: int, hidden: int, outputs: int, precision: str) -> Tiles:
-    return dict(
-        ROWS=64, BLOCK_C=fit(channels, 32), BLOCK_H=fit(hidden, 64), BLOCK_O=fit(outputs, 64),
-        PRECISION=precision, num_warps=4, num_stages=1,
-    )  # fmt: skip
-
-
-def mlp_backward(channels: int, hidden: int, outputs: int, precision: str) -> Tiles:
-    return dict(
-        ROWS=64, BLOCK_C=fit(channels, 64), BLOCK_H=fit(hidden, 32), BLOCK_O=fit(outputs, 32),
-        PRECISION=precision, num_warps=4, num_stages=1,
-    )  # fmt: skip
-
-
-def weight_gradients(left: int, right: int, precision: str) -> Tiles:
-    return dict(ROWS=32, BLOCK_L=fit(left, 64), BLOCK_R=fit(right, 32), PRECISION=precision, num_warps=4, num_stages=2)
+def weight_gradients(rows: int, left: int, right: int, precision: str) -> Tiles:
+    return _tiles(4, 2, ROWS=32, BLOCK_L=fit(left, 64), BLOCK_R=fit(right, 32), PRECISION=precision)
 
 
 def linear(inputs: int, outputs: int, precision: str) -> Tiles:
-    return dict(
-        ROWS=128, STEP=fit(inputs, 32), BLOCK_O=fit(outputs, 64), PRECISION=precision, num_warps=4, num_stages=2
-    )
+    return _tiles(4, 2, ROWS=128, STEP=fit(inputs, 32), BLOCK_O=fit(outputs, 64), PRECISION=precision)
 
 
 def planar_matmul(typical_size: int, precision: str) -> Tiles:
-    if typical_size < 48:
-        return dict(TILE=32, STEP=32, PRECISION=precision, num_warps=2, num_stages=1)
-    return dict(TILE=64, STEP=32, PRECISION=precision, num_warps=4, num_stages=2)
+    return _tiles(1, 1, TILE=32, STEP=16, PRECISION=precision)
 
 
 def row_major_matmul(channels: int) -> Tiles:
-    return dict(TILE=8, BLOCK_C=min(1 << (channels - 1).bit_length(), 32), num_warps=1, num_stages=1)
+    return _tiles(1, 1, TILE=8, BLOCK_C=min(1 << (channels - 1).bit_length(), 32))
 
 
 def matvec(channels: int, width: int, typical_size: int, precision: str) -> Tiles:
-    return dict(
-        STEP=32, BLOCK_C=fit(channels, 64), BLOCK_D=fit(width, 64), PRECISION=precision, num_warps=2, num_stages=1
-    )
+    return _tiles(2, 2, STEP=16, BLOCK_C=fit(channels, 64), BLOCK_D=fit(width, 64), PRECISION="ieee")
 
 
 def matvec_grad_pairs(channels: int, width: int, typical_size: int, precision: str) -> Tiles:
-    return dict(ROWS=32, BLOCK_C=fit(channels, 64), STEP=fit(width, 32), PRECISION=precision, num_warps=2, num_stages=1)
+    return _tiles(2, 1, ROWS=32, BLOCK_C=fit(channels, 64), STEP=fit(width, 32), PRECISION=precision)
 
 
 def matvec_grad_x(width: int, typical_size: int, precision: str) -> Tiles:
-    return dict(ROWS=32, STEP=64, BLOCK_D=fit(width, 64), PRECISION=precision, num_warps=4, num_stages=2)
+    return _tiles(4, 3, ROWS=16, STEP=64, BLOCK_D=fit(width, 64), PRECISION=precision)
 
 
-def runs(device: torch.device, tiles_per_run: int) -> int:
+def runs(device: torch.device, warps_per_run: int) -> int:
     """Into how many runs of rows a weight's gradient is split, to fill the device."""
-    return ceil_div(2 * multiprocessors(device), tiles_per_run)
+    return ceil_div(8 * multiprocessors(device), warps_per_run)
 
 
 def finish_block() -> int:

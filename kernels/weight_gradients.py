@@ -31,8 +31,16 @@ class Right(NamedTuple):
 
 
 # Triton takes only flat tuples as constants, so a job's shape is a record in one: its first and its end tile, left's
-# width, the place of left's column sums or -1, its group, then three times a `Right`.
-RECORD = tl.constexpr(20)
+# width, the place of left's column sums or -1, its group, three times a `Right`, and whether left is planar.
+RECORD = tl.constexpr(21)
+
+
+@triton.jit
+def _load(ptr, PLANAR: tl.constexpr, stride, first, count, columns, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    if PLANAR:
+        return load(ptr, stride, first, count, columns, WIDTH, ROWS)
+    else:
+        return load(ptr, None, first, count, columns, WIDTH, ROWS)
 
 
 @triton.jit
@@ -41,11 +49,8 @@ def _add_product(
     SHAPES: tl.constexpr, AT: tl.constexpr, WHICH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     if len(rights) > WHICH:
-        width: tl.constexpr = SHAPES[AT + 5 * WHICH + 5]
-        if SHAPES[AT + 5 * WHICH + 6]:
-            right = load(rights[WHICH], stride, first, count, columns, width, left.shape[0])
-        else:
-            right = load(rights[WHICH], None, first, count, columns, width, left.shape[0])
+        own: tl.constexpr = AT + 5 * WHICH + 5
+        right = _load(rights[WHICH], SHAPES[own + 1], stride, first, count, columns, SHAPES[own], left.shape[0])
         acc = dot(tl.trans(left), right, acc, PRECISION)
     return acc
 
@@ -82,7 +87,7 @@ def _run_job(
     total = tl.zeros((ROWS, BLOCK_L), tl.float32)
     for step in range(tl.program_id(1) * run, tl.minimum((tl.program_id(1) + 1) * run, tl.cdiv(count, ROWS))):
         first = tl.cast(step, tl.int32) * ROWS
-        left = load(job[1], None, first, count, lefts, width, ROWS)
+        left = _load(job[1], SHAPES[AT + 20], stride, first, count, lefts, width, ROWS)
         if len(job[3]) > 0:
             mean, inverse = load_statistics(job[3][0], first, count, ROWS)
             z = (left - mean) * inverse * load_vector(job[3][1], lefts, width) + load_vector(job[3][2], lefts, width)
@@ -137,9 +142,9 @@ class WeightGradients:
         self.ends = tuple(accumulate((weight.numel() for weight in weights.values()), initial=0))
         self.place = dict(zip(weights, self.ends, strict=False))
         self.stride = tiles.plane_stride(rows)
-        self.tiles = tiles.weight_gradients(*widths, tiles.precision(rows.dtype))
+        self.tiles = tiles.weight_gradients(rows.shape[0], *widths, tiles.precision(rows.dtype))
         size = tiles.ceil_div(self.ends[-1], 16) * 16
-        enough = tiles.runs(rows.device, self._tiles_of(*widths))
+        enough = tiles.runs(rows.device, self._tiles_of(*widths) * self.tiles["num_warps"])
         runs = max(1, min(enough, rows.shape[0] // MIN_RUN, BUFFER_FLOATS // size))
         self.buffers = rows.new_empty(runs, size, dtype=torch.float32)
         self._jobs: list[tuple] = []
@@ -158,7 +163,8 @@ class WeightGradients:
         ends: Tensor,
         left: Tensor,
         rights: Sequence[tuple[Tensor, Right]],
-        activation: tuple[Tensor, ...] = (),
+        planar: bool = False,
+        activation: tuple[Tensor | None, ...] = (),
         column_sums: str | None = None,
         group: int = 1,
     ) -> None:
@@ -167,10 +173,10 @@ class WeightGradients:
         `activation` (statistics, scale, shift) first puts left through LayerNorm and GELU. Left's column sums go to
         the weight named by `column_sums`, and run on into the next. A row of left stands for `group` rows.
         """
-        width, first = left.shape[1], self._shapes[1 - RECORD.value] if self._jobs else 0
+        width, first = left.shape[0 if planar else 1], self._shapes[1 - RECORD.value] if self._jobs else 0
         end = first + self._tiles_of(width, max((right.width for _, right in rights), default=1))
         self._shapes += first, end, width, -1 if column_sums is None else self.place[column_sums], group
-        self._shapes += [value for _, right in rights for value in right] + [0] * 5 * (3 - len(rights))
+        self._shapes += [value for _, right in rights for value in right] + [0] * 5 * (3 - len(rights)) + [planar]
         self._jobs.append((ends, left, tuple(tensor for tensor, _ in rights), activation))
 
     def launch(self, skipped: int = 0, limit: int = 2**31 - 1) -> None:

@@ -26,7 +26,10 @@ def matvec_grad_pairs(grad: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
 
 
 def matvec_grad_x(grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
-    return _per_graph("gicd,gijc->gjd", grad, pairs, grad.shape[2:], layout, ("nodes", "pairs", "nodes"))
+    # Two short sums round better than one over all (i, c).
+    terms = _per_graph("gicd,gijc->gjid", grad, pairs, grad.shape[2:], layout, ("nodes", "pairs", "pairs"))
+    real = torch.arange(layout.num_pairs, device=layout.device) < layout.pair_ptr[-1]
+    return _reduce(terms, layout.source.long(), real, layout.num_nodes, "sum")
 
 
 def pool(rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:

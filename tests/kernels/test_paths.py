@@ -28,3 +28,11 @@ def test_matmul_through_planes(target, monkeypatch):
     case, sizes = cases.EACH_OP["matmul"], [3, 0, 70, 1]
     layout = target.layout(sizes)
     assert_matches(partial(case.op, layout), partial(case.formula, sizes), case.inputs(target, layout))
+
+
+@pytest.mark.parametrize("name", ["update", "linear-joined"])
+def test_prepared_weights(name, target, monkeypatch):
+    monkeypatch.setattr("g2n2_ext.kernels.tiles.repays_preparing", lambda rows: True)
+    case, sizes = cases.EACH_OP[name], [3, 0, 5]
+    layout = target.layout(sizes)
+    assert_matches(partial(case.op, layout), partial(case.formula, sizes), case.inputs(target, layout))
