@@ -45,10 +45,12 @@ def _tiles(warps: int, stages: int, **blocks: Any) -> Tiles:
     return blocks | {"num_warps": warps, "num_stages": stages}
 
 
+@functools.cache
 def projection(channels: int, precision: str) -> Tiles:
     return _tiles(4, 1, ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 64))
 
 
+@functools.cache
 def projection_backward(channels: int, precision: str) -> Tiles:
     return _tiles(4, 1, ROWS=64, BLOCK_C=fit(channels, 64), STEP=fit(channels, 64))
 
@@ -73,26 +75,32 @@ def weight_gradients(rows: int, left: int, right: int, precision: str) -> Tiles:
     return _tiles(4, 2, ROWS=32, BLOCK_L=fit(left, 64), BLOCK_R=fit(right, 32), PRECISION=precision)
 
 
+@functools.cache
 def linear(inputs: int, outputs: int, precision: str) -> Tiles:
     return _tiles(4, 2, ROWS=128, STEP=fit(inputs, 32), BLOCK_O=fit(outputs, 64), PRECISION=precision)
 
 
+@functools.cache
 def planar_matmul(typical_size: int, precision: str) -> Tiles:
     return _tiles(1, 1, TILE=32, STEP=16, PRECISION=precision)
 
 
+@functools.cache
 def row_major_matmul(channels: int) -> Tiles:
     return _tiles(1, 1, TILE=8, BLOCK_C=min(1 << (channels - 1).bit_length(), 32))
 
 
+@functools.cache
 def matvec(channels: int, width: int, typical_size: int, precision: str) -> Tiles:
     return _tiles(2, 2, STEP=16, BLOCK_C=fit(channels, 64), BLOCK_D=fit(width, 64), PRECISION="ieee")
 
 
+@functools.cache
 def matvec_grad_pairs(channels: int, width: int, typical_size: int, precision: str) -> Tiles:
     return _tiles(2, 1, ROWS=32, BLOCK_C=fit(channels, 64), STEP=fit(width, 32), PRECISION=precision)
 
 
+@functools.cache
 def matvec_grad_x(width: int, typical_size: int, precision: str) -> Tiles:
     return _tiles(4, 3, ROWS=16, STEP=64, BLOCK_D=fit(width, 64), PRECISION=precision)
 
@@ -102,5 +110,6 @@ def runs(device: torch.device, warps_per_run: int) -> int:
     return ceil_div(8 * multiprocessors(device), warps_per_run)
 
 
+@functools.cache
 def finish_block() -> int:
     return 4096 if triton.knobs.runtime.interpret else 32  # the interpreter's time goes by programs

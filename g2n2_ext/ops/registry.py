@@ -36,12 +36,14 @@ class PairOp:
         _LIBRARY.define(f"{name}({_SHARED}, {arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
         self.overload = getattr(torch.ops.g2n2_ext, name).default
+        self._direct = self.overload
         torch.library.register_fake(
             self.overload, lambda *every: fake(PairLayout(*every[1:_OWN]), *every[_OWN:]), lib=_LIBRARY
         )
 
     def __call__(self, backend: str, layout: PairLayout, *arguments: Any) -> Any:
-        return self.overload(backend, *layout.fields(), *arguments)
+        direct = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        return (self._direct if direct else self.overload)(backend, *layout.fields(), *arguments)
 
     def register_backward(
         self,
@@ -78,6 +80,18 @@ class PairOp:
             return (None,) * _OWN + (*found,) + (None,) * (len(arguments) - len(found))
 
         torch.library.register_autograd(self.overload, gradients, setup_context=setup_context, lib=_LIBRARY)
+
+        # That registration's glue is quadratic in the number of arguments, and took 130 µs for a layer. So eager calls
+        # reach the same op and formulas through a Function of their own.
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                output = self.overload(*inputs)
+            setup_context(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+        function: Any = type(self.overload.name().replace("::", "_"), (torch.autograd.Function,), methods)
+        self._direct = function.apply
 
 
 def _differentiate(
