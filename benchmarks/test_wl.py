@@ -31,11 +31,13 @@ def test_graph8c(benchmark, k, confused, device):
 
 
 @pytest.mark.benchmark(group="graph8c")
-def test_graph8c_networkx(benchmark):
-    """With networkx's default of 3 rounds, which is too few for the right answer, and so flatters it."""
+@pytest.mark.parametrize(("rounds", "confused"), [(3, 478), (5, 312)])
+def test_graph8c_networkx(benchmark, rounds, confused):
+    """networkx's default of 3 rounds is too few for the right answer, which takes 5."""
     graphs = graph8c()
     with warnings.catch_warnings(action="ignore"):
-        assert wl.confused_pairs(benchmark(lambda: [nx.weisfeiler_lehman_graph_hash(graph) for graph in graphs])) >= 312
+        hashes = benchmark(lambda: [nx.weisfeiler_lehman_graph_hash(graph, iterations=rounds) for graph in graphs])
+    assert wl.confused_pairs(hashes) == confused
 
 
 @pytest.mark.benchmark(group="one pair")

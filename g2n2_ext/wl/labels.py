@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, count, repeat
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ class TypedGraphs(NamedTuple):
 
     sizes: Tensor  # [B]
     node_type: Tensor  # [N]
-    source: Tensor  # [E]
-    target: Tensor  # [E]
+    source: Tensor  # [E] int32
+    target: Tensor  # [E] int32
     edge_type: Tensor  # [E]
 
 
@@ -30,20 +31,24 @@ def typed_graphs(
     # Reading the graphs takes longer than refining them, so nothing here loops over nodes or edges in Python.
     kinds = {type(graph): graph for graph in graphs}.values()
     plain = edge_label is None and not any(graph.is_directed() or graph.is_multigraph() for graph in kinds)
-    adjacencies = (graph.adjacency() if plain else _links(graph, edge_label).items() for graph in graphs)
-    entries = list(chain.from_iterable(chain.from_iterable(adjacencies)))
-    names, neighbours = entries[::2], entries[1::2]
-    sizes, degrees = _array(map(len, graphs)), _array(map(len, neighbours))
+    # `_adj` is the dict of dicts that networkx's own algorithms read. Its public views take twice as long.
+    adjacencies = [graph._adj if plain else _links(graph, edge_label) for graph in graphs]
+    names = list(chain.from_iterable(adjacencies))
+    neighbours = list(chain.from_iterable(map(methodcaller("values"), adjacencies)))
+    sizes, degrees = _array(map(len, adjacencies)), _array(map(len, neighbours))
     ends = sizes.cumsum()
     first = np.repeat(ends - sizes, sizes)
-    source = np.repeat(np.arange(len(names)), degrees)
+    source = np.repeat(np.arange(len(names), dtype=np.int32), degrees)
     if names == (np.arange(len(names)) - first).tolist():
         places = chain.from_iterable(neighbours)
     else:
         spans = map(slice, (ends - sizes).tolist(), ends.tolist())
         places = chain.from_iterable(_places(names[span], neighbours[span]) for span in spans)
-    target = np.repeat(first, degrees) + np.fromiter(places, np.int64, len(source))
-    edge_type = np.zeros_like(source) if plain else _numbered(chain.from_iterable(map(dict.values, neighbours)))
+    target = np.fromiter(places, np.int32, len(source))
+    target += np.repeat(first.astype(np.int32), degrees)
+    edge_type = (
+        np.zeros(len(source), np.int64) if plain else _numbered(chain.from_iterable(map(dict.values, neighbours)))
+    )
 
     node_type = np.zeros_like(degrees)
     if node_label is not None:

@@ -143,11 +143,11 @@ def _refine(colouring: _Colouring, found: Tensor, random: _Random) -> Tensor:
 
 
 def _split(colours: Tensor, signatures: Tensor) -> Tensor | None:
-    """New colours for the pairs (colour, signature), or None if no colour splits, which needs no sort to see."""
+    """New colours for the pairs (colour, signature), or None if no colour splits. It overwrites `signatures`."""
     if not colours.numel():
         return None
     one_each = signatures.new_empty(int(colours.max()) + 1).scatter_(0, colours.flatten(), signatures.flatten())
-    return None if one_each.take(colours).equal(signatures) else _ranks(colours * _PRIME + signatures)
+    return None if one_each.take(colours).equal(signatures) else _ranks(signatures.add_(colours, alpha=_PRIME))
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -165,19 +165,20 @@ class _Nodes:
         self.graph = torch.repeat_interleave(self.sizes)
 
     def signatures(self) -> Tensor:
-        messages = self.random.per_colour(self.colours).take(self.target)
+        messages = self.random.per_colour(self.colours).index_select(0, self.target)
         if self.typed_edges:
             messages = messages * self.random.per_colour(self.edge_type) % _PRIME
-        return torch.zeros_like(self.colours).scatter_add_(0, self.source, messages) % _PRIME
+        return torch.zeros_like(self.colours).index_add_(0, self.source, messages).remainder_(_PRIME)
 
     def graph_sums(self, values: Tensor) -> Tensor:
         return torch.zeros_like(self.sizes).scatter_add_(0, self.graph, values)
 
     def keep(self, graphs: Tensor) -> None:
-        nodes = graphs.take(self.graph)
-        place, edges = nodes.cumsum(0) - 1, nodes.take(self.source).nonzero()[:, 0]
-        self.source, self.target = place.take(self.source.take(edges)), place.take(self.target.take(edges))
-        self.sizes, self.colours, self.edge_type = self.sizes[graphs], self.colours[nodes], self.edge_type.take(edges)
+        nodes = graphs.index_select(0, self.graph)
+        place, edges = nodes.cumsum(0, dtype=torch.int32) - 1, nodes.index_select(0, self.source).nonzero()[:, 0]
+        self.source, self.target = (place.index_select(0, e.index_select(0, edges)) for e in (self.source, self.target))
+        self.sizes, self.colours = self.sizes[graphs], self.colours[nodes]
+        self.edge_type = self.edge_type.index_select(0, edges) if self.typed_edges else self.edge_type[: len(edges)]
         self.graph = torch.repeat_interleave(self.sizes)
 
 
