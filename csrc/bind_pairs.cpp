@@ -73,6 +73,7 @@ void bind_pairs(py::module_& module) {
   BIND(matvec);
   BIND(matvec_grad_pairs);
   BIND(matvec_grad_x);
+  BIND(swap_axes);
   BIND(pool);
   BIND(pool_backward);
   BIND(update);

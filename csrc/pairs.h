@@ -44,6 +44,7 @@ G2N2_DECLARE_PER_ISA(
   void matvec(Batch, const float* pairs, const float* x, float* out, Index channels, Index node_channels);
   void matvec_grad_pairs(Batch, const float* grad, const float* x, float* out, Index channels, Index node_channels);
   void matvec_grad_x(Batch, const float* grad, const float* pairs, float* out, Index channels, Index node_channels);
+  void swap_axes(Batch, const float* in, float* out, Index rows, Index columns);
   void pool(Batch, const float* rows, float* out, Index channels, bool of_pairs, Reduce);
   void pool_backward(Batch, const float* grad, const float* rows, const float* pooled, float* out, Index channels,
                      bool of_pairs, Reduce);

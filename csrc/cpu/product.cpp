@@ -36,12 +36,15 @@ Upcoming next_matrix(ConstMatrix planes, Index channel, Index offset, Index n) {
 
 // One graph's product with vectors along the channels, which needs no transposing. It reads each number of a and b
 // n / 4 times, so it serves only graphs that stay in cache.
+// Its loads jump about, so it fetches the `ahead` numbers that follow each matrix, in order, as it goes.
 void multiply_across_channels(Index n, Index channels, Range vectors, const float* a, const float* b, float* out,
-                              bool transpose_a, bool transpose_b) {
+                              bool transpose_a, bool transpose_b, Index ahead) {
   constexpr int ROWS = LANES == 16 ? 4 : 3, COLUMNS = LANES == 16 ? 5 : 3;
   const Index wide = n * channels;
   const Index a_row = transpose_a ? channels : wide, a_step = transpose_a ? wide : channels;
   const Index b_column = transpose_b ? wide : channels, b_step = transpose_b ? channels : wide;
+  Index fetched = n * wide;
+  const Index fetch_end = fetched + ahead;
   for (Index i = 0; i < n; i += ROWS) {
     for (Index channel = vectors.begin; channel < vectors.end; channel += LANES) {
       const Lanes lanes(channels - channel);
@@ -54,6 +57,7 @@ void multiply_across_channels(Index n, Index channels, Range vectors, const floa
           G2N2_UNROLLED(c, COLUMNS) sum[r][c] = Vec{};
         const float *from_a = a + channel, *from_b = b + channel;
         for (Index k = n; k > 0; --k, from_a += a_step, from_b += b_step) {
+          if (fetched < fetch_end) prefetch(a + fetched), prefetch(b + fetched), prefetch(out + fetched), fetched += LINE;
           Vec column[COLUMNS];
           G2N2_UNROLLED(c, COLUMNS) column[c] = lanes.load(from_b + right[c]);
           G2N2_UNROLLED(r, ROWS) {
@@ -122,9 +126,9 @@ void matmul(Batch batch, const float* a, const float* b, float* out, Index chann
     groups.for_each(team, [&](const Group& group, Team crew) {
       if (group.rows.size() <= small * small * group.graphs.size() && group.rows.size() <= 40 * 40) {
         for (Index graph = group.graphs.begin; graph < group.graphs.end; ++graph) {
-          const Index at = batch.pair_ptr[graph] * channels;
+          const Index at = batch.pair_ptr[graph] * channels, next = graph + 1 < batch.graphs ? batch.size(graph + 1) : 0;
           multiply_across_channels(batch.size(graph), channels, crew.share(channels, LANES), a + at, b + at, out + at,
-                                   transpose_a, transpose_b);
+                                   transpose_a, transpose_b, next * next * channels);
         }
         return;
       }

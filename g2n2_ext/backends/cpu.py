@@ -64,6 +64,11 @@ class CpuKernels:
         C.matvec_grad_x(self.isa, _batch(layout), *_floats(grad, pairs, out), *grad.shape[1:])
         return out
 
+    def swap_axes(self, blocks: Tensor, layout: PairLayout) -> Tensor:
+        out = blocks.new_empty(blocks.mT.shape)
+        C.swap_axes(self.isa, _batch(layout), *_floats(blocks, out), *blocks.shape[1:])
+        return out
+
     def pool(self, rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:
         width = rows.shape[1]
         out = rows.new_empty((layout.num_nodes, 2 * width) if of_pairs else (layout.num_graphs, width))

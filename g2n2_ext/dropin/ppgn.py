@@ -10,6 +10,7 @@ from torch import Tensor
 
 from g2n2_ext import nn
 from g2n2_ext.layout import MAX_NODES, MAX_PAIRS, PairLayout
+from g2n2_ext.ops.channels import with_channels
 
 
 class RegularBlock(nn.PPGNLayer):
@@ -41,11 +42,10 @@ class RegularBlock(nn.PPGNLayer):
             layout = PairLayout.from_sizes(sizes, inputs.device)
             if layout.num_graphs != graphs or layout.max_size > size:
                 raise ValueError(f"sizes must hold {graphs} node counts of at most {size}, to fit inputs")
-        out = layout.to_dense(super().forward(layout.from_dense(inputs), layout))
+        out = layout.to_dense(super().forward(layout.from_dense(with_channels(inputs, layout, last=True)), layout))
         if margin := size - layout.max_size:
             out = F.pad(out, (0, margin, 0, margin))
-        is_channels_last = inputs.stride(1) == 1 and not inputs.is_contiguous()
-        return out.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+        return with_channels(out, layout, last=inputs.stride(1) == 1 and not inputs.is_contiguous())
 
 
 def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:

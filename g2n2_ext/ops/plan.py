@@ -45,7 +45,7 @@ class Plan:
             if tensor.shape[1] == 0:
                 raise ValueError(f"{name} must have at least one channel")
         self.dtype = torch.get_autocast_dtype(kind) if self.autocast and follows_autocast else lead.dtype
-        self.transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        self.transformed = is_transformed()
         self.backend = "reference" if self.transformed else backend_name(self._device, self.dtype)
         self._work = torch.float32 if self.backend in INSTRUCTION_SETS else self.dtype
 
@@ -77,6 +77,10 @@ class Plan:
 
     def result(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def check_layout(layout: PairLayout) -> None:
