@@ -61,7 +61,7 @@ def _linear_backward_kernel(
 
 
 def _launch(rows: Tensor, inputs: int, outputs: int, precision: str) -> tuple[tuple[int], tiles.Tiles]:
-    chosen = tiles.linear(inputs, outputs, precision)
+    chosen: tiles.Tiles = tiles.linear(inputs, outputs, precision) | {"PRECISION": precision}
     return (tiles.ceil_div(rows.shape[0], chosen["ROWS"]) * tiles.ceil_div(outputs, chosen["BLOCK_O"]),), chosen
 
 

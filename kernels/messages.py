@@ -6,7 +6,7 @@ from torch import Tensor
 
 from g2n2_ext.kernels import tiles
 from g2n2_ext.kernels.blocks import dot, load, locate, real_count, store, zero_spare_rows
-from g2n2_ext.kernels.products import graph_arguments, typical_size
+from g2n2_ext.kernels.products import graph_arguments
 from g2n2_ext.kernels.weights import project
 from g2n2_ext.layout import PairLayout
 
@@ -75,7 +75,7 @@ def matvec(pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
     channels, (num_nodes, width) = pairs.shape[1], x.shape
     mixed = x.new_empty(num_nodes, channels, width)
     if num_nodes:
-        chosen = tiles.matvec(channels, width, typical_size(layout), tiles.precision(x.dtype))
+        chosen = tiles.matvec(channels, width, tiles.precision(x.dtype))
         grid = num_nodes, tiles.ceil_div(channels, chosen["BLOCK_C"]), tiles.ceil_div(width, chosen["BLOCK_D"])
         _matvec_kernel[grid](pairs, x, mixed, *graph_arguments(layout), channels, width, **chosen)
     return mixed
@@ -85,7 +85,7 @@ def matvec_grad_pairs(grad: Tensor, x: Tensor, layout: PairLayout, added: Tensor
     num_nodes, channels, width = grad.shape
     out = x.new_empty(layout.num_pairs, channels)
     if num_nodes:
-        chosen = tiles.matvec_grad_pairs(channels, width, typical_size(layout), tiles.precision(x.dtype))
+        chosen = tiles.grad_pairs(channels, width, tiles.precision(x.dtype))
         _grad_pairs_kernel[num_nodes, tiles.ceil_div(channels, chosen["BLOCK_C"])](
             grad, x, added, out, *graph_arguments(layout), layout.num_pairs, channels, width, **chosen
         )
@@ -96,7 +96,7 @@ def matvec_grad_x(grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
     num_nodes, channels, width = grad.shape
     out = grad.new_empty(num_nodes, width)
     if num_nodes:
-        chosen = tiles.matvec_grad_x(width, typical_size(layout), tiles.precision(grad.dtype))
+        chosen = tiles.grad_x(channels, width, tiles.precision(grad.dtype))
         _grad_x_kernel[num_nodes, tiles.ceil_div(width, chosen["BLOCK_D"])](
             grad, pairs, out, *graph_arguments(layout), num_nodes, channels, width, **chosen
         )

@@ -122,7 +122,7 @@ def typical_size(layout: PairLayout) -> int:
 def _planar_launch(product: Tensor, layout: PairLayout) -> tuple[int, tiles.Tiles]:
     """Programs per node, so that each has about one tile, and the tiles."""
     size = typical_size(layout)
-    chosen = tiles.planar_matmul(size, tiles.precision(product.dtype))
+    chosen = tiles.planar(size, tiles.precision(product.dtype))
     work = tiles.ceil_div(size, chosen["TILE"]) ** 2 * product.shape[0]
     return min(max(1, work // max(size, 1)), 1024), chosen
 
@@ -152,7 +152,7 @@ def matmul(a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpos
         factors[:channels, :num_pairs], factors[channels:, :num_pairs] = a.T, b.T
         planar_matmul(factors, product, layout, (transpose_a, transpose_b))
         return a.new_empty(a.shape).copy_(product[:, :num_pairs].T)
-    out, chosen = a.new_empty(a.shape), tiles.row_major_matmul(channels)
+    out, chosen = a.new_empty(a.shape), tiles.row_major(channels)
     _row_major_kernel[layout.num_nodes, tiles.ceil_div(channels, chosen["BLOCK_C"])](
         a, b, out, *graph_arguments(layout), num_pairs, channels, transpose_a, transpose_b, **chosen
     )

@@ -27,10 +27,10 @@ class _Pass:
         self.has_hadamard, self.has_product = w.hadamard_left is not None, w.product_left is not None
         self.lifted, self.node_channels = (0, 0) if w.lift is None else w.lift.shape
         self.lifted_at, self.product_at = self.channels * (1 + self.has_hadamard), joined - self.channels
-        self.weights, precision = prepare(w, rows)
-        self.mlp_constants = self.channels, self.hidden, self.outputs, joined, precision
+        self.weights, self.precision = prepare(w, rows)
+        self.mlp_constants = self.channels, self.hidden, self.outputs, joined, self.precision
         self.projection_constants = (
-            self.channels, self.node_channels, self.lifted, self.hidden, joined, self.lifted_at, precision,
+            self.channels, self.node_channels, self.lifted, self.hidden, joined, self.lifted_at, self.precision,
         )  # fmt: skip
 
     def planes(self, terms: int) -> Tensor | None:
@@ -46,7 +46,7 @@ class _Pass:
 
     def project(self, hadamard: Tensor | None, factors: Tensor | None, on_diagonal: Tensor | None) -> Tensor | None:
         """Fills these, and returns L5(x)."""
-        chosen, w, layout = tiles.projection(self.channels, self.mlp_constants[-1]), self.weights, self.layout
+        chosen, w, layout = tiles.projection("projection", self.channels, self.precision), self.weights, self.layout
         (on_nodes, programs), lifted = self.programs(chosen["ROWS"]), self.on_nodes(self.lifted)
         if programs:
             projection_kernel[(programs,)](
@@ -70,7 +70,7 @@ def update(
         product = saved.product if kept else rows.new_empty(own.channels, own.stride)
         planar_matmul(factors, product, layout, (False, False))
         del factors
-    chosen = tiles.mlp(own.count, *own.mlp_constants)
+    chosen = tiles.mlp(own.count, own.channels, own.hidden, own.outputs, own.precision)
     hidden = saved.hidden if kept or own.hidden <= chosen["BLOCK_H"] else rows.new_empty(own.count, own.hidden)
     mlp_kernel[(tiles.ceil_div(own.count, chosen["ROWS"]),)](
         rows, hadamard, product, on_diagonal, layout.source, layout.diagonal, *own.weights[:4], hidden,
@@ -112,7 +112,7 @@ def update_backward(
     if planes is not None and grad_terms[1] is not None:
         planar_matmul_backward(grad_terms[1], planes, layout)
 
-    chosen, w = tiles.projection_backward(channels, own.mlp_constants[-1]), own.weights
+    chosen, w = tiles.projection("projection_backward", channels, own.precision), own.weights
     on_nodes, programs = own.programs(chosen["ROWS"])
     if programs:
         projection_backward_kernel[(programs,)](
@@ -142,7 +142,8 @@ def _mlp_backward(
     `by_row` is the output's gradient, the saved hidden layer and statistics, the rows and their gradient. `by_plane` is
     the Hadamard term and the product, then their gradients.
     """
-    chosen, layout, ends = tiles.mlp_backward(own.count, *own.mlp_constants), own.layout, own.ends
+    chosen = tiles.mlp_backward(own.count, own.channels, own.hidden, own.outputs, own.precision)
+    layout, ends = own.layout, own.ends
     grad_hidden = own.rows.new_empty(chunk, own.hidden)
     norm_sums = own.rows.new_empty(chunk // chosen["ROWS"], 2 * own.hidden, dtype=torch.float32)
     for skipped in range(0, own.count, chunk):

@@ -142,9 +142,10 @@ class WeightGradients:
         self.ends = tuple(accumulate((weight.numel() for weight in weights.values()), initial=0))
         self.place = dict(zip(weights, self.ends, strict=False))
         self.stride = tiles.plane_stride(rows)
-        self.tiles = tiles.weight_gradients(rows.shape[0], *widths, tiles.precision(rows.dtype))
+        self.tiles = dict(tiles.sums(rows.shape[0], *widths, tiles.precision(rows.dtype)))
         size = tiles.ceil_div(self.ends[-1], 16) * 16
-        enough = tiles.runs(rows.device, self._tiles_of(*widths) * self.tiles["num_warps"])
+        warps = self.tiles.pop("WARPS_PER_SM") * tiles.multiprocessors(rows.device)
+        enough = tiles.ceil_div(warps, self._tiles_of(*widths) * self.tiles["num_warps"])
         runs = max(1, min(enough, rows.shape[0] // MIN_RUN, BUFFER_FLOATS // size))
         self.buffers = rows.new_empty(runs, size, dtype=torch.float32)
         self._jobs: list[tuple] = []
