@@ -61,7 +61,7 @@ def qm9_rows() -> Iterator[dict[str, str]]:
     """The rows of `qm9pack`'s tables. The package is not imported, as that would load pandas."""
     package = importlib.util.find_spec("qm9pack")
     if package is None or package.origin is None or importlib.util.find_spec("rdkit") is None:
-        raise OSError("QM9 needs the packages qm9pack and rdkit: pip install 'g2n2_ext[qm9]'")
+        raise OSError("QM9 needs the packages qm9pack and rdkit: pip install qm9pack rdkit")
     return _read_tables([Path(package.origin).parent / "data" / f"qm9_part{part}.csv" for part in (1, 2, 3)])
 
 

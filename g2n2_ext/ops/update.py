@@ -13,7 +13,7 @@ from g2n2_ext.ops.plan import Plan, free_size
 from g2n2_ext.ops.products import pair_matmul
 from g2n2_ext.ops.registry import PairOp
 
-MAX_FUSED_HIDDEN = 512  # wider maps are bound by their GEMMs, which the libraries do well
+MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
 
 
 def pair_update(
@@ -103,7 +103,9 @@ def check_update_weights(plan: Plan, w: UpdateWeights, channels: int, node_chann
 
 
 def is_fused(plan: Plan, weights: UpdateWeights) -> bool:
-    return plan.backend != "reference" and max(*weights.hidden.shape, weights.output.shape[0]) <= MAX_FUSED_HIDDEN
+    if plan.backend == "triton":
+        return max(*weights.hidden.shape, weights.output.shape[0]) <= MAX_FUSED_ON_GPU
+    return plan.backend != "reference"
 
 
 def needs_backward(tensors: Sequence[Tensor | None]) -> bool:

@@ -137,7 +137,7 @@ MORE_WIDTHS = {
     "update-bare": update(7, 28, 16, hadamard=False, product=False),
     "update-hadamard": update(16, 40, 6, product=False),
     "update-product": update(6, 24, 33, hadamard=False),
-    "update-unfused": update(5, 520, 3, lift=(5, 3)),
+    "update-520": update(5, 520, 3, lift=(5, 3)),
     "node-update-64": node_update(64, 256, 64),
     "linear-64": linear(64, 0, 64, relu=True),
     "linear-wide": linear(70, 150, 150, relu=False),
