@@ -35,7 +35,7 @@ def test_conversion_is_cached_whole_or_not_at_all(tmp_path, monkeypatch):
 
 def test_missing_packages_name_the_remedy(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(OSError, match=r"pip install 'g2n2_ext\[qm9\]'"):
+    with pytest.raises(OSError, match="pip install qm9pack rdkit"):
         qm9_rows()
 
 
