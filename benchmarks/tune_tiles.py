@@ -1,12 +1,14 @@
 """Times candidate tiles for every Triton kernel on this GPU, and rewrites kernels/tile_table.py with the winners.
 
-python benchmarks/tune_tiles.py --log tiles.jsonl
+python -m benchmarks.tune_tiles --log tiles.jsonl
 
 Trial k runs whole layers with the k-th candidate of every kernel, under the profiler. Trials compile in parallel and
-take turns on the GPU. A candidate can win only if it fits the smallest supported GPU and hardly spills.
+take turns on the GPU. A candidate can win only if it fits the smallest supported GPU, hardly spills, and is compiled
+rightly.
 """
 
 import copy
+import functools
 import json
 import multiprocessing
 import os
@@ -23,6 +25,7 @@ import g2n2_ext as ext
 from g2n2_ext.bench.measure import relative_error
 from g2n2_ext.bench.workloads import WORKLOADS
 from g2n2_ext.kernels import tile_table, tiles
+from tests.kernels.machine_code import inspect
 
 MOST_SHARED, MOST_SPILL, REPEATS = 99 * 1024, 256, 4
 
@@ -86,6 +89,8 @@ def run_trial(trial):
         rows.update(dict.fromkeys(rows, tuple(map(int, candidates[k % len(candidates)].split(",")))))
     choose, run, kinds, launches, records = tiles.choose, triton.JITFunction.run, {}, [], []
 
+    inspected = functools.cache(inspect)
+
     def noting_choose(kernel, kind, *args, **widths):
         kinds[kernel] = kind
         return choose(kernel, kind, *args, **widths)
@@ -96,7 +101,7 @@ def run_trial(trial):
         found = {"name": self.__name__, "kernel": kernel, "kind": kinds.get(kernel), "microseconds": None}
         try:
             compiled = run(self, *args, **kwargs)
-            launches.append(found | {"shared": compiled.metadata.shared, "spill": 4 * compiled.n_spills})
+            launches.append(found | inspected(compiled))
         except triton.OutOfResources:
             launches.append(found)
 
@@ -136,6 +141,7 @@ def winners(records):
     whole, times = defaultdict(lambda: defaultdict(float)), defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
     for record in records:
         fits = record["microseconds"] and record["shared"] <= MOST_SHARED and record["spill"] <= MOST_SPILL
+        fits = fits and not record["miscompiled"]
         whole[record["workload"]][record["trial"]] += record["microseconds"] or torch.inf
         row = times[record["kernel"], record["kind"]]
         row[record["trial"]][record["workload"]] += record["microseconds"] if fits else torch.inf

@@ -5,15 +5,14 @@ for each distinct kernel.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+
+from tests.kernels.machine_code import inspect
 
 
 class AbsentGpu:
@@ -30,15 +29,6 @@ class AbsentGpu:
         return 0
 
 
-def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"kernel": kernel.name, "registers": registers, "spill": stack, "shared": kernel.metadata.shared}
-
-
 def compile_launches(capability, report):
     """From now on a launch compiles its kernel, and calls `report` with what that needs."""
     from g2n2_ext.ops import plan
@@ -50,7 +40,7 @@ def compile_launches(capability, report):
         kernel = run(self, *args, warmup=True, **kwargs)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            report(resources(kernel))
+            report({"kernel": kernel.name} | inspect(kernel))
 
     triton.JITFunction.run = compile_only
     plan.backend_name = lambda device, dtype: "triton"
