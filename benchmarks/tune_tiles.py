@@ -3,8 +3,8 @@
 python -m benchmarks.tune_tiles --log tiles.jsonl
 
 Trial k runs whole layers with the k-th candidate of every kernel, under the profiler. Trials compile in parallel and
-take turns on the GPU. A candidate can win only if it fits the smallest supported GPU, hardly spills, and is compiled
-rightly.
+take turns on the GPU. A candidate can win only if it hardly spills, is compiled rightly, and leaves shared memory
+to spare, since other widths of its kind may need more.
 """
 
 import copy

@@ -54,6 +54,8 @@ def choose(kernel: str, kind: str, precision: str, **widths: int) -> Tiles:
     least = 1 if kernel == "row_major" else 16  # what `tl.dot` takes
     for name, width in widths.items():
         tiles[name] = min(tiles[name], max(least, 1 << (width - 1).bit_length()))
+    if shared_memory() < 160 * 1024:  # pipeline stages multiply the need, past what consumer cards have
+        tiles["num_stages"] = 1
     if "SIMT" in tiles:
         tiles["PRECISION"] = "ieee" if tiles.pop("SIMT") else precision
     return tiles
@@ -108,6 +110,12 @@ def grad_pairs(channels: int, width: int, precision: str) -> Tiles:
 
 def grad_x(channels: int, width: int, precision: str) -> Tiles:
     return choose("grad_x", _kind(max(channels, width), precision), precision, BLOCK_D=width)
+
+
+def shared_memory() -> int:
+    """The bytes that a program may use on each of this machine's GPUs."""
+    devices: Any = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return min((device.shared_memory_per_block_optin for device in devices if device.major >= 8), default=0)
 
 
 @functools.cache

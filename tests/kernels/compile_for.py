@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from tests.kernels.machine_code import inspect
 
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
 
 class AbsentGpu:
     def __init__(self, capability):
@@ -31,6 +33,7 @@ class AbsentGpu:
 
 def compile_launches(capability, report):
     """From now on a launch compiles its kernel, and calls `report` with what that needs."""
+    from g2n2_ext.kernels import tiles
     from g2n2_ext.ops import plan
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
@@ -43,6 +46,7 @@ def compile_launches(capability, report):
             report({"kernel": kernel.name} | inspect(kernel))
 
     triton.JITFunction.run = compile_only
+    tiles.shared_memory = lambda: SHARED_MEMORY[capability]
     plan.backend_name = lambda device, dtype: "triton"
 
 
@@ -54,8 +58,15 @@ def main(capability):
     compile_launches(capability, lambda found: print(json.dumps(found), flush=True))
     single, half = Target("triton"), Target("triton", dtype=torch.bfloat16)
     small, large = single.layout([20, 9]), single.layout([130])
-    for target, width, layout in ((single, 4, large), (single, 32, small), (single, 128, large), (half, 64, small)):
-        layer = G2N2Layer(width, width, width, width).to(target.dtype)
+    for target, width, out, layout in (
+        (single, 4, 4, large),
+        (single, 32, 32, small),
+        (single, 32, 128, large),
+        (single, 128, 128, large),
+        (half, 32, 32, large),
+        (half, 64, 64, large),
+    ):
+        layer = G2N2Layer(width, out, width, out).to(target.dtype)
         inputs = target.randn(layout.num_nodes, width), target.randn(layout.num_pairs, width)
         outputs_and_gradients(partial(layer, layout=layout), inputs)
     for case in (cases.matmul(64), cases.pool(64, "graph", "max"), cases.linear(400, 400, 400, relu=True)):

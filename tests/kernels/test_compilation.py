@@ -11,11 +11,12 @@ import pytest
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", [80, 86, 90])
 def test_every_kernel_compiles_and_fits(capability):
+    from tests.kernels.compile_for import SHARED_MEMORY
+
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
