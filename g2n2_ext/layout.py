@@ -69,15 +69,10 @@ class PairLayout:
     @classmethod
     def from_batch(cls, batch: Tensor, num_graphs: int | None = None) -> Self:
         """From PyG's `batch`, `[N]`. Give `num_graphs` if the last graphs may be empty."""
-        host = _integers("batch", batch).cpu()
-        first, last = (int(host[0]), int(host[-1])) if len(host) else (0, -1)
-        if first < 0 or (host[1:] < host[:-1]).any():
-            raise ValueError("batch must be sorted and not negative")
-        if num_graphs is not None and num_graphs <= last:
-            raise ValueError(f"batch names graph {last}, but num_graphs is {num_graphs}")
-        if (graphs := num_graphs or last + 1) > MAX_PAIRS:
-            raise ValueError(f"batch has {graphs:,} graphs; the limit is {MAX_PAIRS:,}")
-        return cls.from_sizes(host.bincount(minlength=graphs), batch.device)
+        if torch.compiler.is_compiling():
+            ptr, pair_ptr, graph, diagonal, source, largest = torch.ops.g2n2_ext.layout_from_batch(batch, num_graphs)
+            return cls(ptr, pair_ptr, graph, diagonal, source, largest.shape[0], False)
+        return cls.from_sizes(_sizes_in(batch, num_graphs), batch.device)
 
     @classmethod
     def with_capacity(cls, graphs: int, nodes: int, pairs: int, max_size: int, device: Device = None) -> Self:
@@ -223,6 +218,41 @@ class PairLayout:
             raise ValueError(f"{name} must have {channels} channels, not {tensor.shape[1]}")
         if tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}, but the layout is on {self.device}")
+
+
+def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
+    host = _integers("batch", batch).cpu()
+    first, last = (int(host[0]), int(host[-1])) if len(host) else (0, -1)
+    if first < 0 or (host[1:] < host[:-1]).any():
+        raise ValueError("batch must be sorted and not negative")
+    if num_graphs is not None and num_graphs <= last:
+        raise ValueError(f"batch names graph {last}, but num_graphs is {num_graphs}")
+    if (graphs := num_graphs or last + 1) > MAX_PAIRS:
+        raise ValueError(f"batch has {graphs:,} graphs; the limit is {MAX_PAIRS:,}")
+    return host.bincount(minlength=graphs)
+
+
+@torch._disable_dynamo
+def _fields_from_batch(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:
+    layout = PairLayout.from_sizes(_sizes_in(batch, num_graphs), batch.device)
+    return *layout.fields()[:5], batch.new_empty(layout.max_size, 0)
+
+
+def _fake_fields(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:
+    ends, pairs, max_size = (torch.library.get_ctx().new_dynamic_size(min=least) for least in (1, 0, 0))
+    counts = ends, ends, batch.shape[0], batch.shape[0]
+    indices = [batch.new_empty(count, dtype=torch.long) for count in counts]
+    return *indices, batch.new_empty(pairs, dtype=torch.int32), batch.new_empty(max_size, 0)
+
+
+# A layout's shapes depend on the values in `batch`, which torch.compile can follow only through an op.
+_LIBRARY = torch.library.Library("g2n2_ext", "FRAGMENT")
+_LIBRARY.define(
+    f"layout_from_batch(Tensor batch, SymInt? num_graphs) -> ({', '.join(['Tensor'] * 6)})",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_LIBRARY.impl("layout_from_batch", _fields_from_batch, "CompositeExplicitAutograd")
+torch.library.register_fake("g2n2_ext::layout_from_batch", _fake_fields, lib=_LIBRARY)
 
 
 def _integers(name: str, tensor: Tensor, dims: int = 1) -> Tensor:

@@ -121,3 +121,19 @@ def test_reset_parameters_draws_every_matrix_again(kind):
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         build(G2N2)(**random_graph(5).to_dict() | change)
+
+
+@models
+@pytest.mark.parametrize("level", ["graph", "pair"])
+def test_a_plain_pyg_batch_compiles_as_one_graph(kind, level):
+    torch.compiler.reset()
+    model = build(kind, level=level)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for sizes in ((5, 1, 7), (4, 9, 2, 6)):
+        data = Batch.from_data_list([random_graph(n) for n in sizes])
+        outputs = apply(compiled, data), apply(model, data)
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*[torch.autograd.grad(out.sum(), model.parameters()) for out in outputs])
+    data.batch = data.batch.flip(0)
+    with pytest.raises(ValueError, match="^batch must be sorted"):
+        apply(compiled, data)
