@@ -1,4 +1,4 @@
-"""Tiles by kernel and kind of input, as `tiles.COLUMNS` names them. Written by benchmarks/tune_tiles.py."""
+"""Tiles by kernel and kind of input, as `tiles.COLUMNS` names them. benchmarks/tune_tiles.py rewrites this file."""
 
 TABLE: dict[str, dict[str, tuple[int, ...]]] = {
     "projection": {
