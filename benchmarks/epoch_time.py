@@ -19,12 +19,13 @@ from g2n2_ext.backends import backend_name
 from g2n2_ext.bench.machine import use_precision
 from g2n2_ext.bench.measure import synchronize
 from g2n2_ext.data import Split, split_graphs
-from g2n2_ext.train.checkpoint import CheckpointWriter, build_model
+from g2n2_ext.train.checkpoint import CheckpointWriter
 from g2n2_ext.train.evaluation import graph_losses
 from g2n2_ext.train.loop import Fit, Observer
 from g2n2_ext.train.ranks import Ranks, choose_device
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.sources import load_graphs
+from g2n2_ext.train.task import Task
 
 QM9_SPLIT = (104_665, 13_083, 13_083)
 QM9_MODEL = {"layers": 3, "width": 32, "head": (512, 256)}
@@ -32,10 +33,10 @@ QM9_MODEL = {"layers": 3, "width": 32, "head": (512, 256)}
 
 def bare_epoch(fit: Fit) -> Callable[[], None]:
     """Forward, backward and fused Adam on batches made beforehand."""
-    model = build_model(fit.settings, fit.encoding).to(fit.data.device)
+    model = fit.task.new_model().to(fit.task.data.device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    batches = [fit.data.collate(graphs, extent) for graphs, extent in zip(*fit.trainer.plan(0), strict=True)]
-    answers = [fit.data.answers[batch.graphs] for batch in batches]
+    batches = [fit.task.data.collate(graphs, extent) for graphs, extent in zip(*fit.trainer.plan(0), strict=True)]
+    answers = [fit.task.data.answers[batch.graphs] for batch in batches]
 
     def run() -> None:
         for batch, answer in zip(batches, answers, strict=True):
@@ -60,7 +61,7 @@ def measure(fit: Fit, epochs: int, bare: bool) -> dict[str, float]:
             for kind, run in kinds.items():
                 start = time.perf_counter()
                 run()
-                synchronize(fit.data.device)
+                synchronize(fit.task.data.device)
                 seconds[kind].append(time.perf_counter() - start)
     return {kind: statistics.mean(values[1:]) for kind, values in seconds.items()}
 
@@ -86,7 +87,7 @@ def main(
             split = Split(*(draw(p, n, replace=n > len(p)) for p, n in zip(split, QM9_SPLIT, strict=True)))
         for size in batch_size or [Settings.batch_size]:
             settings = Settings(batch_size=size, **(QM9_MODEL if qm9 else {}))
-            fit = Fit(graphs, split, settings.for_task(graphs.classes is not None), ranks)
+            fit = Fit(Task(graphs, split, settings.for_task(graphs.classes is not None), ranks))
             with use_precision(precision):
                 seconds = measure(fit, epochs, bare=not qm9)
             figures = [f"{kind} {value:.3f} s" for kind, value in seconds.items()]

@@ -27,9 +27,13 @@ def describe() -> None:
     """Fast 3-WL graph networks, assignment, edit distance, matrix grammars and the k-WL test."""
 
 
-def main() -> None:
+def run_app(command: typer.Typer, name: str | None = None) -> None:
     """Bad input raises ValueError or OSError below this point, and ends here as one line."""
     try:
-        app(prog_name="g2n2")
+        command(prog_name=name)
     except (ValueError, OSError) as error:
-        sys.exit(f"g2n2: {' '.join(str(error).split())}")
+        sys.exit(f"{name or 'error'}: {' '.join(str(error).split())}")
+
+
+def main() -> None:
+    run_app(app, "g2n2")

@@ -49,16 +49,17 @@ class TrainingProgress(Observer):
     def started(self, fit: Fit) -> None:
         settings, say = fit.settings, self.console.print
         if not self._fold:
-            sizes, device = fit.graphs.sizes, fit.ranks.device
+            graphs, ranks = fit.task.graphs, fit.task.ranks
+            sizes, device = graphs.sizes, ranks.device
             weights = sum(weight.numel() for weight in fit.trainer.model.parameters())
-            processes = f", {fit.ranks.count} processes" if fit.ranks.count > 1 else ""
-            say(f"data    {printable(fit.graphs.name)}: {len(sizes):,} graphs of {sizes.min()} to {sizes.max()} nodes")
-            say(f"inputs  {fit.encoding.describe_inputs()}")
-            say(f"task    {printable(fit.encoding.describe_task())}")
+            processes = f", {ranks.count} processes" if ranks.count > 1 else ""
+            say(f"data    {printable(graphs.name)}: {len(sizes):,} graphs of {sizes.min()} to {sizes.max()} nodes")
+            say(f"inputs  {fit.task.encoding.describe_inputs()}")
+            say(f"task    {printable(fit.task.encoding.describe_task())}")
             say(f"model   {settings.model}, {settings.layers} layers of width {settings.width}, {weights:,} weights")
             say(f"device  {device}, {backend_name(device, torch.float32)} back end{processes}")
         self._fold += 1
-        parts = ", ".join(f"{len(graphs):,} {part}" for part, graphs in fit.split._asdict().items())
+        parts = ", ".join(f"{len(graphs):,} {part}" for part, graphs in fit.task.split._asdict().items())
         say(f"fold    {self._fold} of {settings.folds}: {parts}" if settings.folds else f"split   {parts}")
         if fit.history:
             say(f"resuming after epoch {len(fit.history)}")
@@ -69,7 +70,7 @@ class TrainingProgress(Observer):
         self.bar.advance(self._task)
 
     def finished_epoch(self, fit: Fit) -> None:
-        epoch, last, metric = len(fit.history), fit.history[-1], fit.encoding.metric
+        epoch, last, metric = len(fit.history), fit.history[-1], fit.task.encoding.metric
         self.console.print(
             f"epoch {epoch:>{len(str(fit.settings.epochs))}}/{fit.settings.epochs}"
             f"  train loss {last['train_loss']:.4f}  valid loss {last['valid_loss']:.4f}"

@@ -13,10 +13,11 @@ class Split(NamedTuple):
     test: np.ndarray
 
 
-def split_graphs(graphs: Graphs, seed: int, fold: int = 0, folds: int = 10) -> Split:
+def split_graphs(graphs: Graphs, seed: int, fold: int = 0, folds: int = 10, rotate_validation: bool = True) -> Split:
     """One fold to test on, and a ninth of the rest to validate on: 80/10/10 by default.
 
-    Under one seed the folds' test sets hold every graph once.
+    Under one seed the folds' test sets hold every graph once. With `rotate_validation`, so do ten folds' validation
+    sets; without it the folds validate on nearly the same graphs, and all share their luck.
     """
     if len(graphs) < 4:
         raise ValueError(f"{graphs.name} has {len(graphs)} graphs, and training, validating and testing need 4 or more")
@@ -25,5 +26,5 @@ def split_graphs(graphs: Graphs, seed: int, fold: int = 0, folds: int = 10) -> S
         order = order[np.argsort(graphs.classes.numpy()[order], kind="stable")]
     tested = slice(fold, None, folds)
     rest = np.delete(order, tested)
-    validated = slice(min(4, len(rest) // 2), None, 9)
+    validated = slice((min(4, len(rest) // 2) + fold * rotate_validation) % min(9, len(rest)), None, 9)
     return Split(np.sort(np.delete(rest, validated)), np.sort(rest[validated]), np.sort(order[tested]))

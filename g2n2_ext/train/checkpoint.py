@@ -17,7 +17,7 @@ from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.files import load_checkpoint, save_checkpoint
 from g2n2_ext.train.settings import Settings
 
-FORMAT, VERSION = "g2n2 train", 1
+FORMAT, VERSION = "g2n2 train", 2
 WRITING_SHARE = 0.05  # of the run's time, at most
 
 
@@ -59,6 +59,8 @@ class Checkpoint:
     def load(cls, path: Path | str) -> Self:
         saved = load_checkpoint(Path(path), FORMAT, VERSION)
         try:
+            if saved["version"] == 1:  # a resumed run must keep its splits
+                saved["settings"] |= {"rotate_validation": False}
             settings, encoding = Settings(**saved["settings"]), Encoding.from_dict(saved["encoding"])
             return cls(settings, encoding, saved["weights"], saved["fingerprint"], saved["history"], saved["trainer"])
         except (KeyError, TypeError) as error:

@@ -1,12 +1,14 @@
 """Losses, outputs and scores."""
 
+from typing import Any
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from g2n2_ext.data import Encoding, PairBudgetSampler, ResidentGraphs
-from g2n2_ext.nn.model import PairModel
+from g2n2_ext.data.resident import Batch
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 
@@ -20,9 +22,14 @@ def graph_losses(outputs: Tensor, answers: Tensor) -> Tensor:
     return cross_entropy(outputs, answers, reduction="none")
 
 
+def batch_outputs(model: Any, batch: Batch) -> Tensor:
+    """What a `PairModel` answers."""
+    return model.from_pairs(batch.x, batch.pairs, batch.layout, pos=batch.pos)
+
+
 @torch.no_grad()
 def model_outputs(
-    model: PairModel, data: ResidentGraphs, graphs: np.ndarray, settings: Settings, ranks: Ranks
+    model: nn.Module, data: ResidentGraphs, graphs: np.ndarray, settings: Settings, ranks: Ranks
 ) -> Tensor:
     """`[len(graphs), out_channels]` on the CPU. The ranks share the work, and each gets the whole result."""
     limit = INFERENCE_BATCH_FACTOR * settings.batch_size
@@ -31,7 +38,7 @@ def model_outputs(
     parts, owners = [], []
     for row, extent in zip(*plan, strict=True):
         batch = data.collate(row, extent)
-        parts.append(model.from_pairs(batch.x, batch.pairs, batch.layout, pos=batch.pos))
+        parts.append(batch_outputs(model, batch))
         owners.append(batch.graphs)
     outputs = parts[0].new_zeros(data.filler + 1, parts[0].shape[1]).index_copy_(0, torch.cat(owners), torch.cat(parts))
     return ranks.sum_(outputs).cpu()[graphs]

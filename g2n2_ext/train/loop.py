@@ -5,14 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from g2n2_ext.data import Encoding, Graphs, ResidentGraphs, Split
-from g2n2_ext.nn.model import PairModel
-from g2n2_ext.train.checkpoint import Checkpoint, CheckpointWriter, build_model
-from g2n2_ext.train.evaluation import constant_output, model_outputs, score
-from g2n2_ext.train.ranks import Ranks
+from g2n2_ext.train.checkpoint import Checkpoint, CheckpointWriter
 from g2n2_ext.train.settings import Settings
+from g2n2_ext.train.task import Task
 from g2n2_ext.train.trainer import Trainer, host_copy
 
 History = list[dict[str, float]]
@@ -49,20 +44,13 @@ def next_learning_rate(settings: Settings, history: History) -> float:
 
 
 class Fit:
-    """One model trained on one split, from the start or from an `earlier` checkpoint of the same run."""
+    """One model trained on one task, from the start or from an `earlier` checkpoint of the same run."""
 
-    def __init__(
-        self, graphs: Graphs, split: Split, settings: Settings, ranks: Ranks, earlier: Checkpoint | None = None
-    ) -> None:
-        self.graphs, self.split, self.settings, self.ranks = graphs, split, settings, ranks
-        self.encoding = earlier.encoding if earlier else Encoding.fit(graphs, split.train, settings.targets)
-        self.data = ResidentGraphs(graphs, self.encoding, ranks.device)
-        self.trainer = Trainer(build_model(settings, self.encoding), self.data, split.train, settings, ranks)
+    def __init__(self, task: Task, earlier: Checkpoint | None = None) -> None:
+        self.task, self.settings, self.trainer = task, task.settings, Trainer(task)
         self.history: History = list(earlier.history) if earlier else []
         self._chosen_weights = earlier.weights if earlier else {}
-        self._fingerprint = graphs.fingerprint()
-        assert self.data.answers is not None  # the trainer has checked
-        self._answers = self.data.answers.cpu()
+        self._fingerprint = task.graphs.fingerprint()
         if earlier:
             self.trainer.restore(earlier.trainer)
 
@@ -81,7 +69,7 @@ class Fit:
         record = {"learning_rate": rate, "train_loss": float(self.trainer.run_epoch(done, observer.stepped))}
         # Test scores by epoch serve only to report the papers' looser rules beside ours.
         for part in ("valid", "test") if self.settings.folds else ("valid",):
-            scores = self._score(self.trainer.averaged, getattr(self.split, part))
+            scores = self.task.score(self.trainer.averaged, getattr(self.task.split, part))
             record |= {f"{part}_{name}": value for name, value in scores.items()}
         if not all(map(math.isfinite, record.values())):
             kept = f"{writer.path} keeps the run up to epoch {done}" if done else "nothing was saved"
@@ -89,26 +77,18 @@ class Fit:
         self.history = [*self.history, record | {"seconds": time.perf_counter() - start}]
         if chosen_epoch(self.history) == done + 1:
             self._chosen_weights = host_copy(self.trainer.averaged.state_dict())
-        if self.ranks.leads:
-            state = self.trainer.state()
+        if self.task.ranks.leads:
+            encoding, state = self.task.encoding, self.trainer.state()
             writer.offer(
-                Checkpoint(self.settings, self.encoding, self._chosen_weights, self._fingerprint, self.history, state)
+                Checkpoint(self.settings, encoding, self._chosen_weights, self._fingerprint, self.history, state)
             )
         observer.finished_epoch(self)
 
-    def _score(self, model: PairModel, graphs: np.ndarray) -> dict[str, float]:
-        outputs = model_outputs(model, self.data, graphs, self.settings, self.ranks)
-        return score(outputs, self._answers[graphs], self.encoding)
-
     def _results(self) -> dict[str, Any]:
-        model = self.trainer.averaged
+        model, parts = self.trainer.averaged, self.task.split._asdict()
         model.load_state_dict(self._chosen_weights)
-        results: dict[str, Any] = {
-            part: self._score(model, graphs) | {"graphs": len(graphs)} for part, graphs in self.split._asdict().items()
-        }
-        guess = constant_output(self._answers[self.split.train], self.encoding).expand(len(self.split.test), -1)
-        return results | {
-            "constant_guess": score(guess, self._answers[self.split.test], self.encoding),
+        return {part: self.task.score(model, graphs) | {"graphs": len(graphs)} for part, graphs in parts.items()} | {
+            "constant_guess": self.task.constant_guess(),
             "chosen_epoch": chosen_epoch(self.history),
             "history": self.history,
         }

@@ -14,6 +14,7 @@ from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
 from g2n2_ext.train.plots import learning_curve, save_figure
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
+from g2n2_ext.train.task import Task
 
 MODEL, METRICS, CURVE = "model.pt", "metrics.json", "learning_curve.png"
 
@@ -58,13 +59,14 @@ def train_run(
     if (checkpoints or reports) and not (resume or overwrite):
         raise ValueError(f"{folder} holds an earlier run: add --resume or --overwrite, or choose another --out")
     for path in checkpoints if resume else []:
-        _check_resumable(path, graphs, settings)
+        check_resumable(path, graphs, settings)
     ranks.agree(None)  # nothing is written until every rank has looked
 
     results = []
     for fold, path in enumerate(paths):
-        split = split_graphs(graphs, settings.seed, fold, settings.folds or 10)
-        fit = Fit(graphs, split, settings, ranks, Checkpoint.load(path) if resume and path in checkpoints else None)
+        split = split_graphs(graphs, settings.seed, fold, settings.folds or 10, settings.rotate_validation)
+        earlier = Checkpoint.load(path) if resume and path in checkpoints else None
+        fit = Fit(Task(graphs, split, settings, ranks, earlier.encoding if earlier else None), earlier)
         if ranks.leads:
             path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite and not fold:  # the first checkpoint stays until its successor is whole
@@ -72,13 +74,13 @@ def train_run(
                     stale.unlink()
         results.append(fit.run(path, observer or Observer()))
 
-    metric = fit.encoding.metric
+    metric = fit.task.encoding.metric
     metrics: dict[str, Any] = (_over_folds(results, metric) if settings.folds else results[0]) | {
         "data": {
             "name": graphs.name,
-            "inputs": fit.encoding.describe_inputs(),
-            "classes": fit.encoding.classes,
-            "targets": fit.encoding.target_names,
+            "inputs": fit.task.encoding.describe_inputs(),
+            "classes": fit.task.encoding.classes,
+            "targets": fit.task.encoding.target_names,
         },
         "settings": dataclasses.asdict(settings),
     }
@@ -88,7 +90,7 @@ def train_run(
     return metrics
 
 
-def _check_resumable(path: Path, graphs: Graphs, settings: Settings) -> None:
+def check_resumable(path: Path, graphs: Graphs, settings: Settings) -> None:
     earlier = Checkpoint.load(path)
     if earlier.fingerprint != graphs.fingerprint():
         raise ValueError(f"{path} was trained on other data than this {graphs.name}")

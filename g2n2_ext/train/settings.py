@@ -26,6 +26,7 @@ class Settings:
     patience: int = 4
     seed: int = 0
     folds: int | None = None
+    rotate_validation: bool = True  # see `split_graphs`
     targets: tuple[str, ...] = ()  # of a regression; all of them if empty
 
     def __post_init__(self) -> None:

@@ -4,59 +4,44 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from g2n2_ext.data import PairBudgetSampler, ResidentGraphs
+from g2n2_ext.data import PairBudgetSampler
 from g2n2_ext.data.resident import Batch, Extent, Plan
-from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.capture import CapturedStep, choose_capacity
-from g2n2_ext.train.evaluation import graph_losses
-from g2n2_ext.train.ranks import Ranks
-from g2n2_ext.train.settings import Settings
+from g2n2_ext.train.task import Task
 
 MIN_AVERAGING_RATE = 0.01  # below it, float32 would round small changes of the weights away
 
 
 class BatchLoss(nn.Module):
-    """The summed loss of a batch's real graphs. It is a module because DistributedDataParallel hooks `forward`."""
+    """A task's loss as a module, because DistributedDataParallel hooks `forward`."""
 
-    def __init__(self, model: PairModel, data: ResidentGraphs) -> None:
+    def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
-        if data.answers is None:
-            raise ValueError("data has no classes or targets to train on")
-        self.model, self.answers, self.filler = model, data.answers, data.filler
+        self.model, self.task = model, task
 
     def forward(self, batch: Batch) -> Tensor:
-        outputs = self.model.from_pairs(batch.x, batch.pairs, batch.layout, pos=batch.pos)
-        losses = graph_losses(outputs, self.answers.index_select(0, batch.graphs))
-        return (losses * (batch.graphs != self.filler)).sum()
+        return self.task.loss(self.model, batch)
 
 
 class Trainer:
-    """Adam on the graphs numbered in `train`. The batches of an epoch depend only on the seed and its number.
+    """Adam on a task's training graphs. The batches of an epoch depend only on the seed and its number.
 
     Attributes:
         averaged: the model with a moving average of the epoch's weights, which is the one to evaluate and keep.
         captured: the step as a CUDA graph, on a single GPU unless `capture` is false.
     """
 
-    def __init__(
-        self,
-        model: PairModel,
-        data: ResidentGraphs,
-        train: np.ndarray,
-        settings: Settings,
-        ranks: Ranks,
-        capture: bool = True,
-    ) -> None:
-        self.model, self.data, self.ranks = model.to(data.device).train(), data, ranks
+    def __init__(self, task: Task, capture: bool = True) -> None:
+        data, train, settings, ranks = task.data, task.split.train, task.settings, task.ranks
+        self.model, self.data, self.ranks = task.new_model().to(data.device).train(), data, ranks
         self.averaged = copy.deepcopy(self.model).eval().requires_grad_(False)
         self._weights: list[Tensor] = list(self.model.parameters())
         self._averages: list[Tensor] = list(self.averaged.parameters())
-        self._loss: nn.Module = BatchLoss(self.model, data)
+        self._loss: nn.Module = BatchLoss(self.model, task)
         if ranks.count > 1:
             self._loss = DistributedDataParallel(self._loss)
         # Each graph weighs the same however full its batch is. DistributedDataParallel divides by the ranks.
@@ -72,7 +57,7 @@ class Trainer:
         self.captured: CapturedStep | None = None
         first = self.plan(0).extents  # also in a resumed run, which must take the same path
         self._averaging_rate = min(max(2 / len(first), MIN_AVERAGING_RATE), 1.0)
-        if data.device.type == "cuda" and capture and ranks.count == 1:
+        if data.device.type == "cuda" and capture and task.capturable and ranks.count == 1:
             self.captured = CapturedStep(self.update, data, choose_capacity(first))
 
     def plan(self, epoch: int) -> Plan:

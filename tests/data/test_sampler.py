@@ -50,6 +50,11 @@ def test_folds_are_disjoint_stratified_and_cover_every_graph(count, folds):
         assert abs((graphs.classes[split.test] == 1).sum() - (graphs.classes == 1).sum() / folds) < 1
 
 
+def test_ten_folds_validate_on_every_graph_once():
+    graphs = random_graphs([3] * 200, seed=1)
+    assert sorted(np.concatenate([split_graphs(graphs, 7, fold).valid for fold in range(10)])) == list(range(200))
+
+
 def test_default_split():
     graphs = random_graphs([2] * 200)
     assert [len(part) for part in split_graphs(graphs, 0)] == [160, 20, 20]

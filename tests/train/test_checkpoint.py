@@ -8,9 +8,12 @@ import torch
 from g2n2_ext.data import read_tu
 from g2n2_ext.train.checkpoint import FORMAT, Checkpoint
 from g2n2_ext.train.files import save_checkpoint
+from g2n2_ext.train.loop import Observer
 from g2n2_ext.train.predict import predict
 from g2n2_ext.train.ranks import Ranks
-from g2n2_ext.train.run import train_run
+from g2n2_ext.train.run import earlier_checkpoints, train_run
+from g2n2_ext.train.settings import Settings
+from tests.graph_sets import random_graphs
 
 # A one-epoch run in format version 1, its data, and what it predicted then. These files must never be made anew.
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -28,6 +31,24 @@ def test_version_1_resumes(tmp_path, device):
     settings = replace(earlier.settings, epochs=2)
     first, second = train_run(read_tu(VERSION_1), settings, tmp_path, Ranks(device), resume=True)["history"]
     assert first == earlier.history[0] and second["train_loss"] < first["train_loss"]
+
+
+def test_a_version_1_cross_validation_resumes_on_its_own_splits(tmp_path):
+    graphs, ranks, splits = random_graphs([3, 4] * 20), Ranks(torch.device("cpu")), []
+    settings = Settings(layers=1, width=2, head=(), epochs=1, folds=10, rotate_validation=False)
+    train_run(graphs, settings, tmp_path, ranks, max_folds=2)
+    for path in earlier_checkpoints(tmp_path):
+        saved = torch.load(path, weights_only=True)
+        del saved["settings"]["rotate_validation"]
+        torch.save(saved | {"version": 1}, path)
+
+    class Recorder(Observer):
+        def started(self, fit):
+            splits.append(fit.task.split)
+
+    settings = replace(Checkpoint.load(path).settings, epochs=2)
+    train_run(graphs, settings, tmp_path, ranks, resume=True, max_folds=3, observer=Recorder())
+    assert len(splits) == 3 and all(split.valid.tolist() == splits[0].valid.tolist() for split in splits)
 
 
 @pytest.mark.parametrize("damage", [{"settings": None}, {"encoding": {}}, {"weights": {}}])

@@ -5,14 +5,14 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from g2n2_ext import PairLayout
-from g2n2_ext.data import Encoding, ResidentGraphs
+from g2n2_ext.data import Encoding, Split
 from g2n2_ext.data.resident import Extent
 from g2n2_ext.grammar import load_grammar
 from g2n2_ext.train.capture import choose_capacity
-from g2n2_ext.train.checkpoint import build_model
 from g2n2_ext.train.evaluation import model_outputs
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
+from g2n2_ext.train.task import Task
 from g2n2_ext.train.trainer import Trainer
 from tests.graph_sets import LOOPBACK, random_graphs
 
@@ -27,9 +27,7 @@ SKEWED = [2, 3, 20, 1, 0, 4, 3, 19, 2, 5, 3]
 def make_trainer(sizes, ranks, capture=True, regression=True, **options):
     graphs, every = random_graphs(sizes, regression=regression, positions=True), np.arange(len(sizes))
     settings = Settings(**{"layers": 2, "width": 16, "head": (8,), "batch_size": 4} | options)
-    encoding = Encoding.fit(graphs, every)
-    data = ResidentGraphs(graphs, encoding, ranks.device)
-    return Trainer(build_model(settings, encoding), data, every, settings, ranks, capture)
+    return Trainer(Task(graphs, Split(every, every, every), settings, ranks), capture)
 
 
 def gradients_of_each_step(trainer):
