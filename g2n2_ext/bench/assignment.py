@@ -140,7 +140,7 @@ class MatchingWorkload:
         def looped(h1: Tensor, h2: Tensor) -> Tensor:
             lefts, rights = h1.split(sizes1), h2.split(sizes2)
             pairs = [(a, b) for a in lefts for b in rights] if self.all_pairs else zip(lefts, rights, strict=True)
-            return torch.stack([_scipy_distance(a, b) for a, b in pairs])
+            return torch.stack([scipy_distance(a, b) for a, b in pairs])
 
         def prepare(
             distances: Callable[[Tensor, Tensor], Tensor], where: torch.device, dtype: torch.dtype = torch.float32
@@ -164,7 +164,7 @@ class MatchingWorkload:
         return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, expected, tolerance)
 
 
-def _scipy_distance(a: Tensor, b: Tensor) -> Tensor:
+def scipy_distance(a: Tensor, b: Tensor) -> Tensor:
     larger, smaller = (a, b) if len(a) >= len(b) else (b, a)
     deletions = larger.norm(dim=1, keepdim=True).expand(-1, len(larger) - len(smaller))
     cost = torch.cat([torch.cdist(larger, smaller), deletions], 1)

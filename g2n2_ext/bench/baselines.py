@@ -3,6 +3,7 @@
 They take the published parameter names, so the same weights run here and in our layers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,7 @@ class Index:
 
     def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
         self.sizes, self.graphs, self.width = list(sizes), len(sizes), max(sizes)
+        self.ragged = min(sizes) < self.width
         self.node_mask = torch.arange(self.width, device=device) < torch.tensor(sizes, device=device)[:, None]
         self.pair_mask = self.node_mask[:, :, None] & self.node_mask[:, None, :]
         self.nodes = self.node_mask.flatten().nonzero()[:, 0]
@@ -24,18 +26,23 @@ class Index:
         self.diagonal = (self.pairs % self.width == self.pairs // self.width % self.width).nonzero()[:, 0]
 
     def pad_pairs(self, pairs: Tensor) -> Tensor:
-        out = pairs.new_zeros(self.graphs * self.width**2, pairs.shape[1])
-        return out.index_copy(0, self.pairs, pairs).view(self.graphs, self.width, self.width, -1)
+        return self._pad(pairs, self.pairs, (self.graphs, self.width, self.width))
 
     def pad_nodes(self, x: Tensor) -> Tensor:
-        out = x.new_zeros(self.graphs * self.width, x.shape[1])
-        return out.index_copy(0, self.nodes, x).view(self.graphs, self.width, -1)
+        return self._pad(x, self.nodes, (self.graphs, self.width))
 
     def unpad_pairs(self, dense: Tensor) -> Tensor:
-        return dense.reshape(self.graphs * self.width**2, -1)[self.pairs]
+        rows = dense.reshape(self.graphs * self.width**2, -1)
+        return rows[self.pairs] if self.ragged else rows
 
     def unpad_nodes(self, dense: Tensor) -> Tensor:
-        return dense.reshape(self.graphs * self.width, -1)[self.nodes]
+        rows = dense.reshape(self.graphs * self.width, -1)
+        return rows[self.nodes] if self.ragged else rows
+
+    def _pad(self, rows: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if self.ragged:
+            rows = rows.new_zeros(math.prod(shape), rows.shape[1]).index_copy(0, places, rows)
+        return rows.reshape(*shape, -1)
 
     def split_pairs(self, pairs: Tensor) -> list[Tensor]:
         blocks = pairs.split([n * n for n in self.sizes])
@@ -44,7 +51,7 @@ class Index:
 
 def g2n2_dense(w: Weights, index: Index, x: Tensor, pairs: Tensor) -> tuple[Tensor, ...]:
     """Everything padded, PPGN style: x is `[B, n, D]` and pairs is `[B, n, n, C]`."""
-    p1, p2, p3, p4 = _projections(w, pairs)
+    p1, p2, p3, p4 = _projections(w, pairs, 1, 2, 3, 4)
     lifted = torch.diag_embed(F.linear(x, w["L5.weight"]).transpose(1, 2), dim1=1, dim2=2)
     hidden = F.linear(torch.cat([pairs, p1 * p2, lifted, _product(p3, p4)], -1), w["mlp_edge.0.weight"])
     out = _mlp_tail(w, "mlp_edge", hidden) * index.pair_mask[..., None]
@@ -52,18 +59,25 @@ def g2n2_dense(w: Weights, index: Index, x: Tensor, pairs: Tensor) -> tuple[Tens
     return _node_update(w, mixed) * index.node_mask[..., None], out
 
 
-def g2n2_packed(w: Weights, index: Index, x: Tensor, pairs: Tensor) -> tuple[Tensor, ...]:
+def pair_mlp(w: Weights, pairs: Tensor, product: Tensor, x: Tensor, diagonal: Tensor) -> Tensor:
+    """The part of G²N²'s pair update that works row by row."""
+    c, first = pairs.shape[1], w["mlp_edge.0.weight"]
+    joined = torch.cat([pairs, F.linear(pairs, w["L1.weight"]) * F.linear(pairs, w["L2.weight"]), product], 1)
+    hidden = F.linear(joined, torch.cat([first[:, : 2 * c], first[:, -c:]], 1))
+    lifted = F.linear(F.linear(x, w["L5.weight"]), first[:, 2 * c : -c])
+    return _mlp_tail(w, "mlp_edge", hidden.index_add(0, diagonal, lifted))
+
+
+def g2n2_packed(w: Weights, index: Index, x: Tensor, pairs: Tensor, mlp: Callable = pair_mlp) -> tuple[Tensor, ...]:
     """Per-pair work on the real pairs only; padding only for the two matrix products."""
-    out = _pair_update(w, index, x, pairs, _product_padded)
-    mixed = torch.einsum("bijk,bjd->bikd", index.pad_pairs(out), index.pad_nodes(x))
-    return _node_update(w, index.unpad_nodes(mixed)), out
+    out = mlp(w, pairs, product_padded(*_projections(w, pairs, 3, 4), index), x, index.diagonal)
+    return _node_update(w, matvec_padded(out, x, index)), out
 
 
-def g2n2_looped(w: Weights, index: Index, x: Tensor, pairs: Tensor) -> tuple[Tensor, ...]:
+def g2n2_looped(w: Weights, index: Index, x: Tensor, pairs: Tensor, mlp: Callable = pair_mlp) -> tuple[Tensor, ...]:
     """No padding at all: the two matrix products run graph by graph."""
-    out = _pair_update(w, index, x, pairs, _product_looped)
-    graphs = zip(index.split_pairs(out), x.split(index.sizes), strict=True)
-    return _node_update(w, torch.cat([(block.transpose(1, 2) @ nodes).flatten(1) for block, nodes in graphs])), out
+    out = mlp(w, pairs, product_looped(*_projections(w, pairs, 3, 4), index), x, index.diagonal)
+    return _node_update(w, matvec_looped(out, x, index)), out
 
 
 def ppgn_dense(w: Weights, index: Index, dense: Tensor) -> tuple[Tensor, ...]:
@@ -73,19 +87,59 @@ def ppgn_dense(w: Weights, index: Index, dense: Tensor) -> tuple[Tensor, ...]:
         return F.conv2d(tensor, w[f"{name}.weight"], w[f"{name}.bias"])
 
     def mask(tensor: Tensor) -> Tensor:
-        return tensor if min(index.sizes) == index.width else tensor * index.pair_mask[:, None]
+        return tensor * index.pair_mask[:, None] if index.ragged else tensor
 
+    left, right = map(mask, _routes(w, dense, convolve))
+    return (mask(convolve("skip.conv", torch.cat([dense, left @ right], 1))),)
+
+
+def ppgn_packed(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
+    return _ppgn_on_rows(w, index, pairs, product_padded)
+
+
+def ppgn_looped(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
+    return _ppgn_on_rows(w, index, pairs, product_looped)
+
+
+def product_padded(a: Tensor, b: Tensor, index: Index) -> Tensor:
+    return index.unpad_pairs(_product(index.pad_pairs(a), index.pad_pairs(b)))
+
+
+def product_looped(a: Tensor, b: Tensor, index: Index) -> Tensor:
+    lefts, rights = ([block.permute(2, 0, 1).contiguous() for block in index.split_pairs(side)] for side in (a, b))
+    return torch.cat([(left @ right).flatten(1).T for left, right in zip(lefts, rights, strict=True)])
+
+
+def matvec_padded(pairs: Tensor, x: Tensor, index: Index) -> Tensor:
+    """`[N, C·D]`."""
+    return index.unpad_nodes(torch.einsum("bijk,bjd->bikd", index.pad_pairs(pairs), index.pad_nodes(x)))
+
+
+def matvec_looped(pairs: Tensor, x: Tensor, index: Index) -> Tensor:
+    graphs = zip(index.split_pairs(pairs), x.split(index.sizes), strict=True)
+    return torch.cat([(block.transpose(1, 2) @ nodes).flatten(1) for block, nodes in graphs])
+
+
+def _ppgn_on_rows(w: Weights, index: Index, pairs: Tensor, multiply: Callable) -> tuple[Tensor, ...]:
+    def linear(name: str, rows: Tensor) -> Tensor:
+        return F.linear(rows, w[f"{name}.weight"].flatten(1), w[f"{name}.bias"])
+
+    return (linear("skip.conv", torch.cat([pairs, multiply(*_routes(w, pairs, linear), index)], 1)),)
+
+
+def _routes(w: Weights, pairs: Tensor, apply: Callable[[str, Tensor], Tensor]) -> list[Tensor]:
+    """The results of a PPGN block's two MLPs."""
     routes = []
     for name in ("mlp1", "mlp2"):
-        route = dense
+        route = pairs
         for depth in range(sum(key.startswith(name) for key in w) // 2):
-            route = F.relu(convolve(f"{name}.convs.{depth}", route))
-        routes.append(mask(route))
-    return (mask(convolve("skip.conv", torch.cat([dense, routes[0] @ routes[1]], 1))),)
+            route = apply(f"{name}.convs.{depth}", route).relu_()
+        routes.append(route)
+    return routes
 
 
-def _projections(w: Weights, pairs: Tensor) -> list[Tensor]:
-    return [F.linear(pairs, w[f"L{k}.weight"]) for k in (1, 2, 3, 4)]
+def _projections(w: Weights, pairs: Tensor, *numbers: int) -> list[Tensor]:
+    return [F.linear(pairs, w[f"L{k}.weight"]) for k in numbers]
 
 
 def _mlp_tail(w: Weights, name: str, hidden: Tensor) -> Tensor:
@@ -95,26 +149,6 @@ def _mlp_tail(w: Weights, name: str, hidden: Tensor) -> Tensor:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     return (a.permute(0, 3, 1, 2) @ b.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-
-
-def _product_padded(a: Tensor, b: Tensor, index: Index) -> Tensor:
-    return index.unpad_pairs(_product(index.pad_pairs(a), index.pad_pairs(b)))
-
-
-def _product_looped(a: Tensor, b: Tensor, index: Index) -> Tensor:
-    lefts, rights = ([block.permute(2, 0, 1).contiguous() for block in index.split_pairs(side)] for side in (a, b))
-    return torch.cat([(left @ right).flatten(1).T for left, right in zip(lefts, rights, strict=True)])
-
-
-def _pair_update(
-    w: Weights, index: Index, x: Tensor, pairs: Tensor, multiply: Callable[[Tensor, Tensor, Index], Tensor]
-) -> Tensor:
-    c, first = pairs.shape[1], w["mlp_edge.0.weight"]
-    p1, p2, p3, p4 = _projections(w, pairs)
-    joined = torch.cat([pairs, p1 * p2, multiply(p3, p4, index)], 1)
-    hidden = F.linear(joined, torch.cat([first[:, : 2 * c], first[:, -c:]], 1))
-    lifted = F.linear(F.linear(x, w["L5.weight"]), first[:, 2 * c : -c])
-    return _mlp_tail(w, "mlp_edge", hidden.index_add(0, index.diagonal, lifted))
 
 
 def _node_update(w: Weights, mixed: Tensor) -> Tensor:

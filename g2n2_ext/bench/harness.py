@@ -1,5 +1,6 @@
 """Run contenders on one problem: check each answer, then measure time and memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_error, time_step
 
 MODES = ("eager", "replay")  # ordinary calls, and replays of a CUDA graph
+SLOW_CALL, FAR_BEHIND = 0.3, 2.0  # seconds; times as slow
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,21 @@ class Comparison:
         return over.timings[mode].seconds / ours.timings[mode].seconds
 
 
-def compare(case: Case, seconds: float = 1.0) -> Comparison:
-    """Time each contender whose answer is right, for about `seconds` in each mode."""
-    measurements = []
+def compare(case: Case, seconds: float = 1.0, brief: bool = False) -> Comparison:
+    """Time each contender whose answer is right, for about `seconds` in each mode.
+
+    With `brief`, memory is not measured, and a slow call, or a baseline far behind an earlier one, is timed only once.
+    """
+    measurements: list[Measurement] = []
     for contender in case.contenders:
+        rivals = [entry.timings["eager"].seconds for entry in measurements if entry.timings and not entry.ours]
+        enough = min([SLOW_CALL, *(FAR_BEHIND * time for time in rivals)]) if brief else None
         entry = Measurement(contender.name, contender.ours)
         try:
             if reason := skip_reason(contender, case.device):
                 entry.status, entry.note = "skipped", reason
             else:
-                _measure(case, contender, seconds, entry)
+                _measure(case, contender, seconds, enough, entry)
         except torch.OutOfMemoryError:
             entry.status, entry.note = "skipped", "ran out of memory"
         except Exception as error:  # reported with the results, so that the other contenders' are not lost
@@ -124,7 +131,7 @@ def skip_reason(contender: Contender, device: torch.device) -> str | None:
     return contender.skip
 
 
-def _measure(case: Case, contender: Contender, seconds: float, entry: Measurement) -> None:
+def _measure(case: Case, contender: Contender, seconds: float, enough: float | None, entry: Measurement) -> None:
     def is_right(result: Any, mode: str) -> bool:
         error = relative_error(contender.answer(result), case.expected)
         entry.error = max(error, entry.error or 0.0)
@@ -135,8 +142,9 @@ def _measure(case: Case, contender: Contender, seconds: float, entry: Measuremen
     step = contender.prepare()
     if not is_right(step(), "eager"):
         return
-    entry.memory = peak_memory(step, case.device)
-    entry.timings["eager"] = time_step(step, case.device, seconds)
+    if enough is None:
+        entry.memory = peak_memory(step, case.device)
+    entry.timings["eager"] = time_step(step, case.device, seconds, enough or math.inf)
     if contender.capturable and case.device.type == "cuda":
         replay, result = capture(step)
         replay()

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from g2n2_ext import dropin
 from g2n2_ext.backends import backend_name
 from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index, Weights
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
-from g2n2_ext.bench.machine import PRECISIONS, peak_flops
+from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
 from g2n2_ext.bench.measure import Step, relative_error
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
@@ -24,19 +24,47 @@ Layer = Callable[..., State]
 
 PLAIN: dict[str, dict[str, Layer]] = {
     "g2n2": {"dense": baselines.g2n2_dense, "packed": baselines.g2n2_packed, "looped": baselines.g2n2_looped},
-    "ppgn": {"dense": baselines.ppgn_dense},
+    "ppgn": {"dense": baselines.ppgn_dense, "packed": baselines.ppgn_packed, "looped": baselines.ppgn_looped},
 }
 BASELINES = tuple(name + suffix for suffix in ("", "-compiled") for name in PLAIN["g2n2"])
+DYNAMIC = ("packed-dynamic", "looped-dynamic")  # G²N² with its per-pair MLP compiled once, for all shapes
 MAX_UNROLLED_GRAPHS = 64  # torch.compile unrolls the loop over graphs
+
+
+def plain_layer(model: str, name: str) -> Layer:
+    """The baseline of that name in BASELINES or DYNAMIC, called as `layer(weights, index, *state)`."""
+    kind, _, compilation = name.partition("-")
+    if compilation == "dynamic":
+        return functools.partial(PLAIN[model][kind], mlp=_dynamic_mlp())
+    return torch.compile(PLAIN[model][kind], dynamic=False, fullgraph=True) if compilation else PLAIN[model][kind]
+
+
+@functools.cache
+def _dynamic_mlp() -> Callable[..., Tensor]:
+    return torch.compile(baselines.pair_mlp, dynamic=True, fullgraph=True)
+
+
+class PlainLayer(nn.Module):
+    """Stands in for one of our layers in a model: its parameters, run by a baseline that is not dense."""
+
+    def __init__(self, layer: nn.Module, name: str, index: Index) -> None:
+        super().__init__()
+        self.layer, self.index, self.weights = layer, index, dict(layer.named_parameters())
+        self.function = plain_layer("g2n2" if isinstance(layer, G2N2Layer) else "ppgn", name)
+
+    def forward(self, *state: Any) -> Any:
+        results = self.function(self.weights, self.index, *state[:-1])
+        return results if results[1:] else results[0]
 
 
 class LayerProblem:
     """Seeded weights, inputs and upstream gradients of a workload, and every way to run them."""
 
-    def __init__(self, workload: Workload, device: torch.device, precision: str) -> None:
+    def __init__(self, workload: Workload, device: torch.device, precision: str, training: bool = True) -> None:
+        self.training = training
         self.workload, self.device, self.precision, self.dtype = workload, device, precision, PRECISIONS[precision]
         self.ragged = workload.pairs != workload.padded_pairs
-        self.leanest = "looped" if workload.model == "g2n2" else "dense"
+        self.leanest = "packed" if workload.padded_pairs < 3 * workload.pairs else "looped"
         if reason := skip_reason(self._baseline(self.leanest, torch.float64), device):
             raise ValueError(f"{workload.name}: checking the answer in float64 {reason}")
         self.layout, self.index = PairLayout.from_sizes(workload.sizes, device), Index(workload.sizes, device)
@@ -62,8 +90,8 @@ class LayerProblem:
             adapter = dataclasses.replace(adapter, capturable=is_block and not self.ragged)  # else it reads sizes
             # The block takes the baselines' own input, so it comes first and the speed-ups are its own.
             ours.insert(0 if is_block else 1, adapter)
-        known = PLAIN[self.workload.model]
-        return ours + [self._baseline(name, self.dtype) for name in names if name.removesuffix("-compiled") in known]
+        known = [name for name in names if self.workload.model == "g2n2" or name not in DYNAMIC]
+        return ours + [self._baseline(name, self.dtype) for name in known]
 
     def case(self, names: Sequence[str] = BASELINES) -> Case:
         """An answer is right within 4× plain PyTorch's error at this precision, both against float64."""
@@ -73,11 +101,13 @@ class LayerProblem:
         if error > 1:
             raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
         # The order of long sums is free. Rounding may also flip a ReLU, which costs the root of its size.
-        ulp = torch.finfo(torch.float32).eps
+        ulp = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
         tolerance = max(4 * error, 100 * ulp if self.workload.model == "g2n2" else (100 * ulp) ** 0.5)
         name = self.workload.name if self.precision == "float32" else f"{self.workload.name} {self.precision}"
-        description = f"{self.workload}, {self.precision}, {backend_name(self.device, self.dtype)} back end"
-        best = self.workload.flops / peak_flops(self.device, self.precision)
+        description = (
+            f"{self.workload}, {self.precision}, {backend_name(self.device, computed_in(self.precision))} back end"
+        )
+        best = self.workload.flops / (1 if self.training else 3) / peak_flops(self.device, self.precision)
         return Case(
             name, description, self.device, self.contenders(names), expected, tolerance, best, self.workload.pairs
         )
@@ -102,15 +132,13 @@ class LayerProblem:
         return (call if self.workload.model == "g2n2" else lambda pairs: (call(pairs),)), parameters
 
     def _baseline(self, name: str, dtype: torch.dtype) -> Contender:
-        kind, compiled, workload = name.removesuffix("-compiled"), name.endswith("-compiled"), self.workload
+        kind, compiled, workload = name.partition("-")[0], name.endswith("-compiled"), self.workload
 
         def build(weights: Weights) -> tuple[Layer, Weights]:
-            function = PLAIN[workload.model][kind]
             if compiled:
                 torch.compiler.reset()  # or the ninth workload would pass the limit on recompiling one function
-                function = torch.compile(function, dynamic=False, fullgraph=True)
-            leaves = {key: weight.to(dtype, copy=True).requires_grad_() for key, weight in weights.items()}
-            return functools.partial(function, leaves, self.index), leaves
+            leaves: Weights = {key: nn.Parameter(weight.to(dtype, copy=True)) for key, weight in weights.items()}
+            return functools.partial(plain_layer(workload.model, name), leaves, self.index), leaves
 
         unrolls = compiled and kind == "looped" and len(workload.sizes) > MAX_UNROLLED_GRAPHS
         skip = f"would unroll a loop over more than {MAX_UNROLLED_GRAPHS} graphs" if unrolls else None
@@ -138,15 +166,16 @@ class LayerProblem:
 
             def step() -> tuple[State, State, State]:
                 state: State = inputs
-                for layer in layers:
-                    state = layer(*state)
-                grads = torch.autograd.grad(state, inputs + parameters, upstream)
+                with torch.set_grad_enabled(self.training), autocast(self.device, self.precision):
+                    for layer in layers:
+                        state = layer(*state)
+                grads = torch.autograd.grad(state, inputs + parameters, upstream) if self.training else ()
                 return [tensor.detach() for tensor in state], grads[: len(inputs)], grads[len(inputs) :]
 
             return step
 
         def answer(result: tuple[State, State, State]) -> list[Tensor]:
-            outputs, grads = map(self._unpad, result[:2]) if padded else result[:2]
+            outputs, grads = (self._unpad(state) if padded and state else state for state in result[:2])
             return [*outputs, *grads, *result[2]]
 
         return Contender(name, prepare, answer, name.startswith("ours"), True, memory, skip)
@@ -184,4 +213,4 @@ def _elements(workload: Workload, kind: str) -> int:
     nodes = len(workload.sizes) * max(workload.sizes) if kind != "looped" else sum(workload.sizes)
     saved = rows * (24 * c + max(c, d)) + nodes * (2 * c + 16) * d + 4 * (c * d * d + 24 * c * c)
     products = workload.padded_pairs * c * (3 * layers + 4) if kind == "packed" else 0
-    return rows * c * (8 * layers + 10) if workload.model == "ppgn" else saved * layers + rows * 12 * c + products
+    return products + (rows * c * (8 * layers + 10) if workload.model == "ppgn" else saved * layers + rows * 12 * c)

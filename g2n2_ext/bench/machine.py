@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,8 +13,12 @@ import torch
 from g2n2_ext.bench.measure import time_step
 from g2n2_ext.native import INSTRUCTION_SETS, C
 
-# tf32 is float32 under torch.set_float32_matmul_precision("high").
-PRECISIONS = {"float32": torch.float32, "tf32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# The tensors' dtype. tf32 is float32 under torch.set_float32_matmul_precision("high"), and autocast is to bfloat16.
+PRECISIONS = dict.fromkeys(("float32", "tf32", "autocast"), torch.float32) | {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float64": torch.float64,
+}
 
 
 @contextmanager
@@ -30,10 +34,19 @@ def use_precision(name: str) -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = convolution
 
 
+def autocast(device: torch.device, precision: str) -> AbstractContextManager:
+    """The context of a forward pass."""
+    return torch.autocast(device.type, torch.bfloat16) if precision == "autocast" else nullcontext()
+
+
+def computed_in(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "autocast" else PRECISIONS[precision]
+
+
 @functools.cache
 def peak_flops(device: torch.device, precision: str) -> float:
-    """FLOP/s, measured now, of a large matrix product. A CPU computes every precision in float32."""
-    size, dtype = (4096, PRECISIONS[precision]) if device.type == "cuda" else (1024, torch.float32)
+    """FLOP/s, measured now, of a large matrix product. On a CPU, always in float32."""
+    size, dtype = (4096, computed_in(precision)) if device.type == "cuda" else (1024, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products = [lambda: matrix @ matrix]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():  # MKL leaves half of an AMD core idle

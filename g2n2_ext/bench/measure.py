@@ -28,8 +28,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def time_step(step: Step, device: torch.device, seconds: float) -> Timing:
-    """Call `step` for about `seconds`. The wall clock counts, so the host's share of a GPU step is included."""
+def time_step(step: Step, device: torch.device, seconds: float, enough: float = math.inf) -> Timing:
+    """Call `step` for about `seconds`. The wall clock counts, so the host's share of a GPU step is included.
+
+    A step that takes longer than `enough` is timed only once.
+    """
 
     def sample(calls: int) -> float:
         synchronize(device)
@@ -39,7 +42,9 @@ def time_step(step: Step, device: torch.device, seconds: float) -> Timing:
         synchronize(device)
         return (time.perf_counter() - start) / calls
 
-    calls = math.ceil(SAMPLE_SECONDS / sample(1))
+    if (first := sample(1)) > enough:
+        return Timing(first, 0.0, 1)
+    calls = math.ceil(SAMPLE_SECONDS / first)
     times: list[float] = []
     while len(times) < MIN_SAMPLES or sum(times) * calls < seconds:
         times.append(sample(calls))

@@ -16,14 +16,14 @@ from g2n2_ext.bench.harness import MODES, Comparison, Measurement
 from g2n2_ext.bench.machine import describe_machine
 from g2n2_ext.train.files import write_json
 
-LOG_WIDTH = 160  # in a file or a pipe, rich would squeeze tables into 80 columns
+LOG_WIDTH = 200  # in a file or a pipe, rich would squeeze tables into 80 columns
 
 
 def print_table(comparison: Comparison) -> None:
     """Every contender of one case."""
     rows = [_cells(comparison, entry) for entry in comparison.measurements if entry.timings]
     notes = [f"{entry.name}: {entry.status}: {entry.note}" for entry in comparison.measurements if entry.note]
-    _print(f"{comparison.name}: {comparison.description}", rows, notes)
+    print_rows(f"{comparison.name}: {comparison.description}", rows, notes)
 
 
 def print_summary(comparisons: Sequence[Comparison]) -> None:
@@ -37,7 +37,7 @@ def print_summary(comparisons: Sequence[Comparison]) -> None:
                 rows.append({"": comparison.name, **times, "fastest baseline": rival.name, "speed-up": f"{gain:.2f}×"})
                 gains.append(gain)
         if len(rows) > 1:
-            _print(f"Summary, {mode}", rows, [f"geometric mean: {statistics.geometric_mean(gains):.2f}×"])
+            print_rows(f"Summary, {mode}", rows, [f"geometric mean: {statistics.geometric_mean(gains):.2f}×"])
 
 
 def save_json(comparisons: Sequence[Comparison], path: Path) -> None:
@@ -96,13 +96,13 @@ def _cells(comparison: Comparison, entry: Measurement) -> dict[str, str]:
     return cells | {"error": f"{entry.error:.0e}"}
 
 
-def _print(title: str, rows: Sequence[dict[str, str]], notes: Sequence[str]) -> None:
+def print_rows(title: str, rows: Sequence[dict[str, str]], notes: Sequence[str]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = LOG_WIDTH
     console.print(f"\n{title}", style="bold")
     if rows:
-        columns = max(rows, key=len)
+        columns = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for name in columns:
             table.add_column(name, justify="right" if name else "left", overflow="fold")

@@ -17,12 +17,15 @@ def bench(
     pair_width: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 32 with --sizes.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 1 with --sizes.")] = None,
     model: Annotated[str, typer.Option(help="The layer for --sizes: g2n2 or ppgn.")] = "g2n2",
-    dtype: Annotated[str, typer.Option(help="Any of float32,tf32,bfloat16,float16; tf32 needs a GPU.")] = "float32",
+    dtype: Annotated[
+        str, typer.Option(help="Any of float32,float64,bfloat16,float16,autocast, and tf32 on a GPU.")
+    ] = "float32",
     device: Annotated[str | None, typer.Option(help="cpu or cuda. The default is cuda if there is one.")] = None,
     baselines: Annotated[
         str | None, typer.Option(help="Any of dense,packed,looped, each also as NAME-compiled; or none. Default: all.")
     ] = None,
     dropin: Annotated[bool, typer.Option("--dropin", help="Time the drop-in layer too.")] = False,
+    inference: Annotated[bool, typer.Option("--inference", help="Time the forward pass alone.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Small workloads, short timings, no torch.compile.")] = False,
     seconds: Annotated[float | None, typer.Option(min=0, max=3600, help="How long to time each contender.")] = None,
     warm: Annotated[
@@ -90,7 +93,7 @@ def bench(
     for precision in precisions:
         with use_precision(precision):
             for workload in chosen:
-                measure(LayerProblem(workload, where, precision).case(names))
+                measure(LayerProblem(workload, where, precision, training=not inference).case(names))
         print_summary(comparisons[-len(chosen) :])
     for solver_workload in solver_workloads:
         measure(solver_workload.case(where))

@@ -19,13 +19,14 @@ def contender(workload, name, device=CPU):
     return next(contender for contender in contenders if contender.name == name)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float64", "autocast"])
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("model", ["g2n2", "ppgn"])
-def test_every_contender_gives_the_float64_answer(device, model, precision):
+def test_every_contender_gives_the_float64_answer(device, model, precision, training):
     workload = Workload("small", "", (5, 1, 9), 6, 8, model, layers=2, dropin=True)
     with use_precision(precision):
-        comparison = compare(LayerProblem(workload, device, precision).case(EAGER), seconds=0)
-    assert [entry.note for entry in comparison.measurements] == [""] * (5 if model == "g2n2" else 3)
+        comparison = compare(LayerProblem(workload, device, precision, training).case(EAGER), seconds=0)
+    assert [entry.note for entry in comparison.measurements] == [""] * 5
     assert comparison.speed_up() > 0
 
 
@@ -38,7 +39,8 @@ def test_flops_are_those_that_torch_counts(model, name):
     assert counter.get_total_flops() == workload.flops
 
 
-@pytest.mark.parametrize(("model", "name"), [*(("g2n2", name) for name in EAGER), ("ppgn", "dense")])
+@pytest.mark.parametrize("model", ["g2n2", "ppgn"])
+@pytest.mark.parametrize("name", EAGER)
 @pytest.mark.parametrize("layers", [1, 3])
 def test_memory_estimate_is_a_close_upper_bound(model, name, layers):
     baseline = contender(Workload("skewed", "", (40, 9, 12, 20), 16, 16, model, layers), name)

@@ -1,0 +1,104 @@
+"""A cell's random tensors, and a case from functions of them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.sweep.cells import Cell
+from g2n2_ext import PairLayout
+from g2n2_ext.bench import Case, Contender
+from g2n2_ext.bench.baselines import Index
+from g2n2_ext.bench.machine import PRECISIONS, autocast
+from g2n2_ext.bench.measure import Step, relative_error
+
+CPU = torch.device("cpu")
+MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
+MOST_LOOPED = 1000  # graphs. Beyond it a looped peer is far behind
+
+# Given a dtype: a function of the inputs, and the parameters that it holds in that dtype.
+Form = Callable[[torch.dtype], tuple[Callable[..., Any], Sequence[Tensor]]]
+
+
+class Inputs:
+    def __init__(self, cell: Cell) -> None:
+        torch.manual_seed(cell.seed)
+        self.cell, self.C, self.D = cell, cell.pair_width, cell.node_width
+        self.layout, self.index = PairLayout.from_sizes(cell.sizes), Index(cell.sizes, CPU)
+
+    def pairs(self) -> Tensor:
+        return torch.randn(self.layout.num_pairs, self.C)
+
+    def nodes(self, width: int | None = None) -> Tensor:
+        return torch.randn(self.layout.num_nodes, width or self.D)
+
+    def weight(self, *shape: int) -> Tensor:
+        return torch.randn(shape) / (shape[-1] if shape[1:] else 1) ** 0.5
+
+    def edge_index(self) -> Tensor:
+        """Undirected, with about three edges at a node."""
+        source, target = self.layout.pair_nodes()
+        drawn = (source < target) & (torch.rand(len(source)) * self.layout.sizes[self.layout.batch[source]] < 3)
+        edges = torch.stack([source[drawn], target[drawn]])
+        return torch.cat([edges, edges.flip(0)], 1)
+
+    def case(self, inputs: Sequence[Tensor], forms: Mapping[str, Form], kinked: bool = False) -> Case:
+        """The first form is ours, and the first peer that suits the cell gives the float64 answer.
+
+        As in `g2n2 bench`, an answer is right within 4× that peer's error, and `kinked` functions, in which rounding
+        can flip a ReLU or a maximum, are allowed the root of the usual floor.
+        """
+        dtype, names = PRECISIONS[self.cell.precision], [name for name in forms if suits(name, self.cell)]
+        upstream: list[Tensor] = []
+
+        def prepare(name: str, dtype: torch.dtype = dtype) -> Step:
+            function, parameters = forms[name](dtype)
+            leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+            seeds: list[Tensor] = []
+
+            def step() -> list[Tensor]:
+                with torch.set_grad_enabled(self.cell.training), autocast(CPU, self.cell.precision):
+                    found = function(*leaves)
+                outputs = [found] if isinstance(found, Tensor) else list(found)
+                if not self.cell.training:
+                    return outputs
+                if not seeds:
+                    upstream[:] = upstream or [torch.randn(output.shape) for output in outputs]
+                    seeds[:] = [seed.to(output.dtype) for seed, output in zip(upstream, outputs, strict=True)]
+                return [*outputs, *torch.autograd.grad(outputs, [*leaves, *parameters], seeds)]
+
+            return step
+
+        expected = [tensor.detach() for tensor in prepare(names[1], torch.float64)()]
+        floor = 100 * torch.finfo(dtype).eps
+        tolerance = max(4 * relative_error(prepare(names[1])(), expected), floor**0.5 if kinked else floor)
+        contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
+        return Case(self.cell.feature.name, str(self.cell), CPU, contenders, expected, tolerance)
+
+
+def suits(name: str, cell: Cell) -> bool:
+    """Whether the peer of that name could be the fastest, or is worth its compilation."""
+    kind, _, compilation = name.partition("-")
+    if compilation and (cell.variant or min(cell.pair_width, cell.node_width) == 1):  # each would compile anew
+        return False
+    if kind == "looped":
+        return len(cell.sizes) <= MOST_LOOPED
+    return (
+        kind not in ("dense", "packed", "padded") or len(cell.sizes) * max(cell.sizes) ** 2 <= MOST_PADDING * cell.pairs
+    )
+
+
+def function_form(function: Callable[..., Any]) -> Form:
+    return lambda dtype: (function, ())
+
+
+def module_form(make: Callable[[], nn.Module], call: Callable[..., Any]) -> Form:
+    """`call(module, *inputs)` on a new module from `make`."""
+
+    def form(dtype: torch.dtype) -> tuple[Callable[..., Any], Sequence[Tensor]]:
+        module = make().to(dtype)
+        return functools.partial(call, module), list(module.parameters())
+
+    return form
