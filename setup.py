@@ -24,6 +24,8 @@ X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
 }
+# The baseline's vectors of doubles are wider than its registers, which changes no exported function's ABI.
+REAL_FLAGS = {"f32": [], "f64": ["-DG2N2_FLOAT64", "-Wno-psabi"]}
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
 NAMED_ARCHITECTURES = {"Ampere": "8.0;8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell": "10.0;12.0+PTX"}
 
@@ -78,7 +80,7 @@ def text_macro(name: str, text: str) -> str:
 
 
 class NinjaBuild(build_ext):
-    """csrc/*.cpp is compiled once, csrc/cpu/*.cpp once per instruction set, and csrc/cuda/*.cu by nvcc."""
+    """csrc/*.cpp is compiled once, csrc/cpu/ once per instruction set, and csrc/cuda/*.cu by nvcc."""
 
     def build_extension(self, extension: Extension) -> None:
         has_openmp = not probe([*CXX, "-fopenmp"], "probe.cpp", "#include <omp.h>\nint main() { omp_get_wtime(); }\n")
@@ -88,13 +90,21 @@ class NinjaBuild(build_ext):
         if platform.machine().lower() in ("x86_64", "amd64"):
             instruction_sets |= X86_FLAGS
             cxx.append("-DG2N2_X86")
-        jobs = [
-            (source, isa, [*cxx, *flags, f"-DG2N2_ISA={isa}"])
-            for isa, flags in instruction_sets.items()
-            for source in sorted(CSRC.glob("cpu/*.cpp"))
-        ]
+        jobs = []
+        for isa, flags in instruction_sets.items():
+            solver = [*cxx, *flags, f"-DG2N2_ISA={isa}"]
+            jobs += [(source, isa, solver) for source in sorted(CSRC.glob("cpu/assignment/*.cpp"))]
+            for real, defines in REAL_FLAGS.items():
+                command = [*cxx, *flags, *defines, f"-DG2N2_BUILD={isa}::{real}"]
+                jobs += [(source, f"{isa}.{real}", command) for source in sorted(CSRC.glob("cpu/pairs/*.cpp"))]
 
-        bindings = [*cxx, "-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        bindings = [
+            *cxx,
+            "-O1",
+            "-ftree-vectorize",
+            f"-I{pybind11.get_include()}",
+            f"-I{sysconfig.get_path('include')}",
+        ]
         architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
         try:
             nvcc = cuda_compiler(architectures)

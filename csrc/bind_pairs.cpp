@@ -44,11 +44,10 @@ template <>
 struct Passed<Batch> : PassedAsTuple<Batch, Index*, Index*, Index*, Index, Index, Index, Index> {};
 template <>
 struct Passed<UpdateShape> : PassedAsTuple<UpdateShape, Index, Index, Index, Index, Index, bool, bool, bool, bool> {};
-template <>
-struct Passed<Saved> : PassedAsTuple<Saved, float*, float*, float*, bool> {};
-template <>
-struct Passed<UpdateWeights>
-    : PassedAsTuple<UpdateWeights, float*, float*, float*, float*, float*, float*, float*, float*, float*> {};
+template <class T>
+struct Passed<SavedOf<T>> : PassedAsTuple<SavedOf<T>, T*, T*, T*, bool> {};
+template <class T>
+struct Passed<UpdateWeightsOf<T>> : PassedAsTuple<UpdateWeightsOf<T>, T*, T*, T*, T*, T*, T*, T*, T*, T*> {};
 
 template <class... Arguments>
 using Kernel = void (*)(Batch, Arguments...);
@@ -65,15 +64,21 @@ void bind(py::module_& module, const char* name, Kernel<Arguments...> (*kernel_f
 
 }  // namespace
 
-#define BIND(name) bind(module, #name, +[](Isa isa) { return &G2N2_FOR_ISA(isa, name); })
+#define BIND(name)                                                          \
+  bind(float32, #name, +[](Isa isa) { return &G2N2_FOR_ISA(isa, f32::name); }); \
+  bind(float64, #name, +[](Isa isa) { return &G2N2_FOR_ISA(isa, f64::name); })
 
 void bind_pairs(py::module_& module) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  py::module_ float32 = module.def_submodule("float32"), float64 = module.def_submodule("float64");
   BIND(matmul);
   BIND(matvec);
   BIND(matvec_grad_pairs);
   BIND(matvec_grad_x);
   BIND(swap_axes);
+  BIND(transpose_pairs);
+  BIND(distances);
+  BIND(distances_backward);
   BIND(pool);
   BIND(pool_backward);
   BIND(update);

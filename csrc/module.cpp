@@ -5,6 +5,7 @@
 
 namespace py = pybind11;
 
+void bind_layout(py::module_& module);
 void bind_pairs(py::module_& module);
 void bind_assignment(py::module_& module);
 
@@ -40,6 +41,7 @@ PYBIND11_MODULE(_C, module) {
 #else
   module.attr("has_openmp") = false;
 #endif
+  bind_layout(module);
   bind_pairs(module);
   bind_assignment(module);
 }

@@ -1,4 +1,5 @@
-// The float32 CPU kernels of the pair ops. g2n2_ext/backends/contract.py says what each computes.
+// The CPU kernels of the pair ops. g2n2_ext/backends/contract.py says what each computes.
+// Each file in cpu/pairs/ is compiled for float32 and float64, into the namespace g2n2::G2N2_BUILD, such as avx2::f64.
 #pragma once
 
 #include <cstdint>
@@ -21,9 +22,10 @@ struct Batch {
 };
 
 // UpdateWeights, or their gradients.
-struct UpdateWeights {
-  float *hidden, *norm_scale, *norm_shift, *output;
-  float *hadamard_left, *hadamard_right, *product_left, *product_right, *lift;
+template <class Real>
+struct UpdateWeightsOf {
+  Real *hidden, *norm_scale, *norm_shift, *output;
+  Real *hadamard_left, *hadamard_right, *product_left, *product_right, *lift;
 };
 
 struct UpdateShape {
@@ -31,36 +33,47 @@ struct UpdateShape {
   bool of_pairs, has_hadamard, has_product, has_lift;
 };
 
-struct Saved {
-  float *hidden, *statistics, *product;
+template <class Real>
+struct SavedOf {
+  Real *hidden, *statistics, *product;
   bool keep;
 };
 
 enum class Reduce { sum, mean, max };
 
 // clang-format off
-G2N2_DECLARE_PER_ISA(
-  void matmul(Batch, const float* a, const float* b, float* out, Index channels, bool transpose_a, bool transpose_b);
-  void matvec(Batch, const float* pairs, const float* x, float* out, Index channels, Index node_channels);
-  void matvec_grad_pairs(Batch, const float* grad, const float* x, float* out, Index channels, Index node_channels);
-  void matvec_grad_x(Batch, const float* grad, const float* pairs, float* out, Index channels, Index node_channels);
-  void swap_axes(Batch, const float* in, float* out, Index rows, Index columns);
-  void pool(Batch, const float* rows, float* out, Index channels, bool of_pairs, Reduce);
-  void pool_backward(Batch, const float* grad, const float* rows, const float* pooled, float* out, Index channels,
+#define G2N2_DECLARE_PER_BUILD(...) G2N2_DECLARE_PER_ISA( \
+  namespace f32 { using Real = float; __VA_ARGS__ }       \
+  namespace f64 { using Real = double; __VA_ARGS__ })
+
+G2N2_DECLARE_PER_BUILD(
+  using UpdateWeights = UpdateWeightsOf<Real>;
+  using Saved = SavedOf<Real>;
+
+  void matmul(Batch, const Real* a, const Real* b, Real* out, Index channels, bool transpose_a, bool transpose_b);
+  void matvec(Batch, const Real* pairs, const Real* x, Real* out, Index channels, Index node_channels);
+  void matvec_grad_pairs(Batch, const Real* grad, const Real* x, Real* out, Index channels, Index node_channels);
+  void matvec_grad_x(Batch, const Real* grad, const Real* pairs, Real* out, Index channels, Index node_channels);
+  void swap_axes(Batch, const Real* in, Real* out, Index rows, Index columns);
+  void transpose_pairs(Batch, const Real* in, Real* out, Index channels);
+  void distances(Batch, const Real* pos, Real* out, Index dimensions);
+  void distances_backward(Batch, const Real* grad, const Real* found, const Real* pos, Real* out, Index dimensions);
+  void pool(Batch, const Real* rows, Real* out, Index channels, bool of_pairs, Reduce);
+  void pool_backward(Batch, const Real* grad, const Real* rows, const Real* pooled, Real* out, Index channels,
                      bool of_pairs, Reduce);
-  void update(Batch, UpdateShape, const float* rows, const float* x, UpdateWeights, Saved, float* out, float eps);
-  void update_backward(Batch, UpdateShape, const float* grad, const float* rows, const float* x, UpdateWeights, Saved,
-                       float* grad_rows, float* grad_x, UpdateWeights grad_weights);
-  void aggregate(Batch, const float* pairs, const float* x, const float* weight, float* out, Index channels,
+  void update(Batch, UpdateShape, const Real* rows, const Real* x, UpdateWeights, Saved, Real* out, Real eps);
+  void update_backward(Batch, UpdateShape, const Real* grad, const Real* rows, const Real* x, UpdateWeights, Saved,
+                       Real* grad_rows, Real* grad_x, UpdateWeights grad_weights);
+  void aggregate(Batch, const Real* pairs, const Real* x, const Real* weight, Real* out, Index channels,
                  Index node_channels, Index outputs);
-  void aggregate_backward(Batch, const float* grad, const float* added, const float* pairs, const float* x,
-                          const float* weight, float* grad_pairs, float* grad_x, float* grad_weight, Index channels,
+  void aggregate_backward(Batch, const Real* grad, const Real* added, const Real* pairs, const Real* x,
+                          const Real* weight, Real* grad_pairs, Real* grad_x, Real* grad_weight, Index channels,
                           Index node_channels, Index outputs);
-  void linear(Batch, const float* first, const float* second, const float* weight, const float* bias, float* out,
+  void linear(Batch, const Real* first, const Real* second, const Real* weight, const Real* bias, Real* out,
               Index first_width, Index second_width, Index outputs, bool relu);
-  void linear_backward(Batch, const float* grad, const float* first, const float* second, const float* weight,
-                       const float* activated, float* grad_first, float* grad_second, float* grad_weight,
-                       float* grad_bias, Index first_width, Index second_width, Index outputs);
+  void linear_backward(Batch, const Real* grad, const Real* first, const Real* second, const Real* weight,
+                       const Real* activated, Real* grad_first, Real* grad_second, Real* grad_weight,
+                       Real* grad_bias, Index first_width, Index second_width, Index outputs);
 )
 // clang-format on
 

@@ -16,7 +16,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
 
   // Uninitialised, and aligned to a cache line.
-  template <class T = float>
+  template <class T>
   __attribute__((always_inline)) T* take(std::int64_t count) {
     return static_cast<T*>(take_bytes(count, sizeof(T)));
   }

@@ -11,7 +11,11 @@ def take_rows(rows: Tensor, index: Tensor) -> Tensor:
     return rows.index_select(0, index) if rows.is_cpu else rows[index]
 
 
+def add_rows_(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """Add to row r of `total` the sum of `rows[index == r]`."""
+    return total.index_add_(0, index, rows) if rows.is_cpu else total.index_put_((index,), rows, accumulate=True)
+
+
 def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
     """`count` rows, of which row r is the sum of `rows[index == r]`."""
-    zeros = rows.new_zeros(count, *rows.shape[1:])
-    return zeros.index_add(0, index, rows) if rows.is_cpu else zeros.index_put((index,), rows, accumulate=True)
+    return add_rows_(rows.new_zeros(count, *rows.shape[1:]), index, rows)

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from g2n2_ext.native import C, addresses, are_ordinary
+
 MAX_NODES = 16_384  # in one graph
 MAX_PAIRS = 2**31 - 1  # in one batch
 
@@ -41,6 +43,7 @@ class PairLayout:
     ) -> None:
         self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source = ptr, pair_ptr, batch, diagonal, source
         self.max_size, self.padded = max_size, padded
+        self._dense_rows: Tensor | None = None
 
     def fields(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, bool]:
         """The constructor's arguments, which is how a layout passes through a registered op."""
@@ -51,7 +54,7 @@ class PairLayout:
         """From each graph's node count. The device defaults to that of `sizes`."""
         if not isinstance(sizes, Tensor):
             sizes = torch.tensor(sizes) if len(sizes) else torch.zeros(0, dtype=torch.long)
-        host = _integers("sizes", sizes).cpu()
+        host = _integers("sizes", sizes).cpu().contiguous()
         nodes, pairs, max_size = _totals(host)
         device = sizes.device if device is None else device
         return cls(*_indices(host.to(device), nodes, pairs, padded=False), max_size, False)
@@ -153,11 +156,16 @@ class PairLayout:
         edge_index = _integers("edge_index", edge_index, dims=2)
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
-        source, target = edge_index
         if edge_index.device != self.device:
             raise ValueError(f"edge_index is on {edge_index.device}, but the layout is on {self.device}")
-        if self.num_nodes == 0 and source.shape[0]:
+        if self.num_nodes == 0 and edge_index.shape[1]:
             raise ValueError("edge_index has edges, but the layout has no nodes")
+        if self.ptr.is_cpu and not self.padded and are_ordinary((edge_index, self.ptr)):
+            edges, rows = edge_index.contiguous(), edge_index.new_empty(edge_index.shape[1])
+            at = addresses(torch.int64, edges, self.batch, self.diagonal, rows)
+            if C.edge_rows(at[0], rows.shape[0], at[1], at[2], self.num_nodes, at[3]):
+                return rows
+        source, target = edge_index
         u, v = source.clamp(0, self.num_nodes - 1), target.clamp(0, self.num_nodes - 1)
         if check:
             outside = (u != source) | (v != target) | (torch.maximum(u, v) >= self.ptr[-1])
@@ -172,19 +180,30 @@ class PairLayout:
 
     def dense_rows(self) -> Tensor:
         """`[P]`, each row's place in a flattened `[B, max_size, max_size]`. Spare rows give places that exist."""
-        source, target = self.pair_nodes()
-        graph = self.batch[source]
-        first = self.ptr[graph]
-        place = (graph * self.max_size + source - first) * self.max_size + target - first
-        return self.mask_pairs(place)
+        keep = self.ptr.is_cpu and not self.padded and are_ordinary((self.ptr,))  # a GPU may be capturing a graph
+        if keep and self._dense_rows is not None:
+            return self._dense_rows
+        with torch.inference_mode(False):
+            local = torch.arange(self.num_nodes, device=self.device) - self.ptr[self.batch]
+            shift = (self.batch * self.max_size + local) * self.max_size + local - self.diagonal
+            places = self.mask_pairs(
+                shift.index_select(0, self.source) + torch.arange(self.num_pairs, device=self.device)
+            )
+        if keep:
+            self._dense_rows = places
+        return places
 
     def to_dense(self, pairs: Tensor) -> Tensor:
         """`[P, C]` to `[B, C, max_size, max_size]`, padded with zeros."""
         self.check_pairs("pairs", pairs)
         graphs, size, channels = self.num_graphs, self.max_size, pairs.shape[1]
         if self.padded or self.num_pairs != graphs * size * size:
-            zeros = pairs.new_zeros(graphs * size * size, channels)
-            pairs = zeros.index_add(0, self.dense_rows(), self.mask_pairs(pairs))
+            zeros, places = pairs.new_zeros(graphs * size * size, channels), self.dense_rows()
+            pairs = (
+                zeros.index_add_(0, places, self.mask_pairs(pairs))
+                if self.padded
+                else zeros.index_put_((places,), pairs)
+            )
         return pairs.reshape(graphs, size, size, channels).permute(0, 3, 1, 2)
 
     def from_dense(self, dense: Tensor) -> Tensor:
@@ -194,7 +213,9 @@ class PairLayout:
             raise ValueError(f"dense must have shape [{graphs}, C, n, n] with n ≥ {size}, not {list(dense.shape)}")
         if dense.device != self.device:
             raise ValueError(f"dense is on {dense.device}, but the layout is on {self.device}")
-        rows = dense[:, :, :size, :size].permute(0, 2, 3, 1).reshape(graphs * size * size, dense.shape[1])
+        if dense.shape[2] > size:
+            dense = dense[:, :, :size, :size]
+        rows = dense.permute(0, 2, 3, 1).reshape(graphs * size * size, dense.shape[1])
         if self.padded or self.num_pairs != graphs * size * size:
             rows = self.mask_pairs(rows.index_select(0, self.dense_rows()))
         return rows
@@ -210,20 +231,21 @@ class PairLayout:
     def _check_rows(self, name: str, tensor: Tensor, rows: int, unit: str, channels: int | None) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dim() != 2 or tensor.shape[0] != rows:
+        shape = tensor.shape
+        if len(shape) != 2 or shape[0] != rows:
             raise ValueError(
                 f"{name} must have shape [{rows}, channels], a row per {unit} of the layout, not {list(tensor.shape)}"
             )
-        if channels is not None and tensor.shape[1] != channels:
+        if channels is not None and shape[1] != channels:
             raise ValueError(f"{name} must have {channels} channels, not {tensor.shape[1]}")
-        if tensor.device != self.device:
+        if tensor.device != self.ptr.device:
             raise ValueError(f"{name} is on {tensor.device}, but the layout is on {self.device}")
 
 
 def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
     host = _integers("batch", batch).cpu()
-    first, last = (int(host[0]), int(host[-1])) if len(host) else (0, -1)
-    if first < 0 or (host[1:] < host[:-1]).any():
+    first, last = (int(host[0]), int(host[-1])) if host.shape[0] else (0, -1)
+    if first < 0 or (host.shape[0] > 1 and int(host.diff().min()) < 0):
         raise ValueError("batch must be sorted and not negative")
     if num_graphs is not None and num_graphs <= last:
         raise ValueError(f"batch names graph {last}, but num_graphs is {num_graphs}")
@@ -274,17 +296,26 @@ def _check_limits(pairs: int, max_size: int) -> None:
 
 def _totals(sizes: Tensor) -> tuple[int, int, int]:
     """Nodes, pairs and the largest size."""
-    smallest, largest = map(int, sizes.aminmax()) if len(sizes) else (0, 0)
+    if are_ordinary((sizes,)) and sizes.is_contiguous():
+        smallest, largest, nodes, pairs = C.size_totals(*addresses(torch.int64, sizes), sizes.shape[0])
+    else:
+        smallest, largest = map(int, sizes.aminmax()) if len(sizes) else (0, 0)
+        nodes, pairs = int(sizes.sum()), int(sizes.square().sum())
     if smallest < 0:
         raise ValueError(f"sizes must not be negative, but holds {smallest}")
-    pairs = int(sizes.square().sum())
     _check_limits(pairs, largest)
-    return int(sizes.sum()), pairs, largest
+    return nodes, pairs, largest
 
 
 def _indices(sizes: Tensor, nodes: int, pairs: int, padded: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """A layout's five tensors, without reading a device value back."""
     with torch.inference_mode(False):  # a layout made while evaluating may later be saved for backward
+        if not padded and sizes.is_cpu and are_ordinary((sizes,)):
+            graphs, empty = sizes.shape[0], sizes.new_empty
+            found = empty(graphs + 1), empty(graphs + 1), empty(nodes), empty(nodes), empty(pairs, dtype=torch.int32)
+            at = addresses(torch.int64, sizes, *found[:4]) + addresses(torch.int32, found[4])
+            C.fill_layout(at[0], graphs, *at[1:])
+            return found
         shifted = torch.nn.functional.pad(sizes, (1, 0))
         ptr, pair_ptr = shifted.cumsum(0), shifted.square().cumsum(0)
         node = torch.arange(nodes, device=sizes.device)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch  # before the module, so that both use one OpenMP runtime
@@ -17,15 +18,44 @@ except ModuleNotFoundError as error:
 
 INSTRUCTION_SETS: dict[str, int] = C.instruction_sets  # best first
 
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+# The dispatch keys that are on when no mode, tracer or transform is: in inference mode, and outside it.
+_INFERENCE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+_USUAL_KEYS = _INFERENCE_KEYS | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+
+
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Whether a kernel may read these tensors behind the dispatcher's back: their memory holds their values, and no
+    compiler, mode, transform or profiler is watching."""
+    if torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+        return False
+    keys = torch._C._dispatch_tls_local_include_set()
+    if keys not in (_USUAL_KEYS, _INFERENCE_KEYS):
+        return False
+    for value in values:
+        if type(value) in ORDINARY_TYPES:
+            if value.is_neg() or value._is_zerotensor():
+                return False
+        elif isinstance(value, Tensor):
+            return False
+    return True
+
+
+def addresses(dtype: torch.dtype, *tensors: Tensor | None, device_type: str = "cpu") -> list[int]:
+    """Where contiguous tensors start, or 0 for None. The caller keeps them alive during the native call."""
+    found, on_cpu = [], device_type == "cpu"
+    for tensor in tensors:
+        if tensor is None:
+            found.append(0)
+        elif tensor.dtype is dtype and (tensor.is_cpu if on_cpu else tensor.is_cuda) and tensor.is_contiguous():
+            found.append(tensor.data_ptr())
+        else:
+            raise ValueError(
+                f"a native kernel needs a contiguous {dtype} tensor on {device_type}, "
+                f"not {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+            )
+    return found
+
 
 def address(tensor: Tensor | None, dtype: torch.dtype, device_type: str = "cpu") -> int:
-    """Where a contiguous tensor starts, or 0 for None. The caller keeps the tensor alive during the native call."""
-    if tensor is None:
-        return 0
-    on_device = tensor.is_cpu if device_type == "cpu" else tensor.is_cuda
-    if tensor.dtype != dtype or not on_device or not tensor.is_contiguous():
-        raise ValueError(
-            f"a native kernel needs a contiguous {dtype} tensor on {device_type}, "
-            f"not {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
-        )
-    return tensor.data_ptr()
+    return addresses(dtype, tensor, device_type=device_type)[0]

@@ -29,6 +29,7 @@ class Target(NamedTuple):
 
 def _targets():
     yield from (Target(name) for name in ("reference", *INSTRUCTION_SETS))
+    yield from (Target(name, dtype=torch.float64) for name in INSTRUCTION_SETS)
     if torch.cuda.is_available():
         yield Target("reference", "cuda")
         yield from (Target("triton", "cuda", dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
@@ -57,6 +58,13 @@ def outputs_and_gradients(function, inputs):
     return [result.detach() for result in results] + list(torch.autograd.grad(results, inputs, seeds))
 
 
+def rounded_anew(tensor):
+    """float64 has no wider type to show its error. An ulp's change of the inputs makes it round differently."""
+    if tensor.dtype != torch.float64:
+        return tensor
+    return tensor.nextafter(torch.randn_like(tensor).sign() * torch.inf)
+
+
 def largest_error(found, exact):
     return (found.double() - exact).abs().max().item() if exact.numel() else 0.0
 
@@ -81,7 +89,9 @@ def assert_matches(function, formula, inputs):
         for nudge in (1.02, 1.01, 1):
             nudged = [tensor * nudge for tensor in inputs]
             exact = outputs_and_gradients(formula, [tensor.double() for tensor in nudged])
-            plain_errors.append(list(map(largest_error, outputs_and_gradients(formula, nudged), exact)))
+            plain_errors.append(
+                list(map(largest_error, outputs_and_gradients(formula, map(rounded_anew, nudged)), exact))
+            )
     for place, errors in enumerate(zip(*plain_errors, strict=True)):
         assert ours[place].dtype == inputs[0].dtype
         assert_within_tolerance(ours[place], exact[place], max(errors), f"tensor {place}")

@@ -52,7 +52,9 @@ def test_autocast(kind, dtype, device):
 @every_kind
 @half_types
 def test_half_precision_modules(kind, dtype, device):
-    module, batch = build(kind, device).to(dtype), draw(kind, device).to(dtype)
+    # In 8 bits, luck decides which entry is a maximum: plain PyTorch's own error then varies tenfold with the seed.
+    options = {"reduce": "mean"} if kind == "PPGN" else {}
+    module, batch = build(kind, device, **options).to(dtype), draw(kind, device).to(dtype)
     assert {tensor.dtype for tensor in step(module, batch)} == {dtype}
     assert_accurate(step, module, batch, dtype)
 

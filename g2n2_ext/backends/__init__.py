@@ -12,7 +12,7 @@ import torch
 from g2n2_ext.backends.contract import Kernels
 from g2n2_ext.native import INSTRUCTION_SETS
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 BACKENDS = ("reference", "triton", *INSTRUCTION_SETS)
 _BEST_INSTRUCTION_SET = next(iter(INSTRUCTION_SETS))
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -47,7 +47,7 @@ _runs_triton_cached = functools.cache(_runs_triton)
 
 def backend_name(device: torch.device, dtype: torch.dtype) -> str:
     """Which of `BACKENDS` the pair ops use. On a CPU, half types go through the float32 kernels."""
-    if dtype not in KERNEL_DTYPES or _forced == "reference":
+    if _forced == "reference" or (dtype == torch.float64 and (device.type != "cpu" or _forced == "triton")):
         return "reference"
     if device.type == "cpu":
         if _forced == "triton" and os.environ.get("TRITON_INTERPRET") != "1":

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from g2n2_ext.backends.buffers import new_result
 from g2n2_ext.layout import PairLayout
 
 NORM_EPS = 1e-5
@@ -35,7 +36,7 @@ class Saved(NamedTuple):
     """What an update keeps for its backward pass. A back end fills every element, in an order of its own."""
 
     hidden: Tensor  # [R, H]
-    statistics: Tensor  # [R, 2] float32, for LayerNorm
+    statistics: Tensor  # [R, 2] in float32 or wider, for LayerNorm
     product: Tensor  # [C, R rounded up to 16], or [0, ...] without that term
 
     @staticmethod
@@ -44,9 +45,9 @@ class Saved(NamedTuple):
         count = rows.shape[0] if keep else 0
         channels = 0 if weights.product_left is None else rows.shape[1]
         return Saved(
-            rows.new_empty(count, weights.hidden.shape[0]),
-            rows.new_empty(count, 2, dtype=torch.float32),
-            rows.new_empty(channels, (count + 15) // 16 * 16),
+            new_result(rows, count, weights.hidden.shape[0]),
+            rows.new_empty(count, 2, dtype=torch.float32) if rows.itemsize < 4 else new_result(rows, count, 2),
+            new_result(rows, channels, (count + 15) // 16 * 16),
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from g2n2_ext import nn
 from g2n2_ext.layout import MAX_NODES, MAX_PAIRS, PairLayout
+from g2n2_ext.native import are_ordinary
 from g2n2_ext.ops.channels import with_channels
 
 
@@ -49,9 +50,11 @@ class RegularBlock(nn.PPGNLayer):
 
 
 def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
-    """Made from shapes alone, so it neither waits for the device nor stops a compilation or a capture."""
+    """It neither waits for the device nor stops a compilation or a capture."""
     if size > MAX_NODES or graphs * size * size > MAX_PAIRS:
         raise ValueError(f"inputs is past the limit of {MAX_NODES:,} nodes in a graph or {MAX_PAIRS:,} pairs")
+    if device.type == "cpu" and are_ordinary(()):
+        return PairLayout.from_sizes(torch.full((graphs,), size, device=device))
     ptr, node = torch.arange(graphs + 1, device=device) * size, torch.arange(graphs * size, device=device)
     source = node.int()[:, None].repeat(1, size).flatten()
     return PairLayout(ptr, ptr * size, node // size, node * size + node % size, source, size, False)

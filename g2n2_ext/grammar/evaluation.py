@@ -1,5 +1,6 @@
 """The values of MATLANG expressions on a ragged batch."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -95,7 +96,7 @@ class _ExactnessGuard:
 
     def check(self, part: Expression, value: Tensor, operands: list[Tensor], inputs: Mapping[str, Tensor]) -> None:
         parts = simplest_operands(part)
-        bound = self.largest[part] = float(value.detach().abs().nan_to_num(0, 0).max()) if len(value) else 0
+        bound = self.largest[part] = _largest_finite(value.detach())
         if part.operation in _ROUNDING or self.rounded.intersection(parts):
             self.rounded.add(part)
             return
@@ -118,6 +119,11 @@ class _ExactnessGuard:
 
     def _graphs_with(self, mask: Tensor, part: Expression) -> Tensor:
         return graph_of_rows(part.shape, self.layout)[mask[:, 0]].bincount(minlength=self.layout.num_graphs) > 0
+
+
+def _largest_finite(value: Tensor) -> float:
+    low, high = map(float, value.aminmax()) if value.shape[0] else (0.0, 0.0)
+    return max(-low, high) if math.isfinite(high - low) else float(value.abs().nan_to_num(0, 0).max())
 
 
 def batch_of(graphs: Sequence["nx.Graph"], device: Device = None) -> tuple[PairLayout, Tensor]:

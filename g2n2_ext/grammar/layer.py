@@ -13,9 +13,9 @@ from g2n2_ext.grammar.expression import ADJACENCY, ANY_FUNCTION, Expression, Mat
 from g2n2_ext.grammar.operations import compute, simplest_operands
 from g2n2_ext.grammar.rules import Grammar, as_grammar
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths
+from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
 from g2n2_ext.nn.g2n2 import EXPANSION, Aggregation, G2N2Layer, mlp_weights, update_mlp
-from g2n2_ext.ops.layer import g2n2_layer
+from g2n2_ext.ops.g2n2_layer import g2n2_layer
 from g2n2_ext.ops.plan import Plan
 from g2n2_ext.ops.structure import pair_transpose
 from g2n2_ext.ops.update import planned_update
@@ -120,15 +120,14 @@ class Update(nn.Module):
         if self.slots is None or (mlp := mlp_weights(self.mlp)) is None:
             return None
         weights: list[list[Any]] = [[None, None], [None], [None, None]]
-        terms: Any = self.terms
-        for slot, term in zip(self.slots, terms, strict=True):
-            operands = list(term._modules["operands"]._modules.values())
+        for slot, term in zip(self.slots, _members(self, "terms"), strict=True):
+            operands = _members(term, "operands")
             maps = [operand._modules["map"] for operand in operands]
             if not are_plain([term, *operands, *maps], [Term, *[Input] * len(maps), *[nn.Linear] * len(maps)]):
                 return None
-            if any([linear.bias is not None for linear in maps]):
+            if any([parameter(linear, "bias") is not None for linear in maps]):
                 return None
-            weights[slot] = [linear.weight for linear in maps]
+            weights[slot] = [parameter(linear, "weight") for linear in maps]
         return UpdateWeights(*mlp, *weights[0], *weights[2], *weights[1])
 
     def forward(self, values: Values, layout: PairLayout) -> Tensor:
@@ -229,16 +228,21 @@ class GrammarLayer(nn.Module):
         return {key: values[key] for key in self.out_channels}
 
     def _in_one_op(self, values: Values, layout: PairLayout) -> dict[str, Tensor] | None:
-        stages: Any = self.matrices, self.columns
-        (matrix,), (column,) = stages
-        (term,) = column.terms
-        on_pairs, on_nodes, mix = matrix.fused_weights(), mlp_weights(column.mlp), term.mix
-        modules, kinds = [matrix, column, term, mix, *term.operands], (Update, Update, Term, Aggregation, Input, Input)
+        (matrix,), (column,) = _members(self, "matrices"), _members(self, "columns")
+        (term,) = _members(column, "terms")
+        on_pairs, on_nodes, mix = matrix.fused_weights(), mlp_weights(column._modules["mlp"]), term._modules["mix"]
+        modules = [matrix, column, term, mix, *_members(term, "operands")]
+        kinds = (Update, Update, Term, Aggregation, Input, Input)
         if not (on_pairs and on_nodes and are_plain(modules, kinds)):
             return None
         x, pairs = values[column.key], values[matrix.key]
-        x, pairs = g2n2_layer(x, pairs, layout, on_pairs, mix.weight, UpdateWeights(*on_nodes))
+        x, pairs = g2n2_layer(x, pairs, layout, on_pairs, parameter(mix, "weight"), UpdateWeights(*on_nodes))
         return {column.key: x, matrix.key: pairs}
+
+
+def _members(module: Any, name: str) -> list[Any]:
+    """The modules in the ModuleList of that name, found faster than through attributes."""
+    return list(module._modules[name]._modules.values())
 
 
 def check_translatable(grammar: Grammar) -> None:

@@ -1,6 +1,7 @@
 """Whether a layer's submodules are still the plain ones whose weights a fused op may read directly."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every
@@ -18,6 +19,12 @@ def are_plain(modules: Iterable[nn.Module], kinds: Iterable[type]) -> bool:
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             return False
     return True
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, which takes a microsecond to find a parameter."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
 
 
 def check_widths(**widths: int) -> None:

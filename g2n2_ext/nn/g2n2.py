@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from g2n2_ext.backends.contract import NORM_EPS, UpdateWeights
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths
+from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.ops.aggregate import pair_aggregate
-from g2n2_ext.ops.layer import g2n2_layer
+from g2n2_ext.ops.g2n2_layer import g2n2_layer
 from g2n2_ext.ops.plan import check_layout
 from g2n2_ext.ops.products import pair_matmul
 from g2n2_ext.ops.structure import pair_diag
@@ -44,10 +44,12 @@ def mlp_weights(mlp: nn.Module) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
     if len(parts) != 4 or not are_plain([mlp, *parts], (nn.Sequential, nn.Linear, _LayerNorm, nn.GELU, nn.Linear)):
         return None
     first, norm, gelu, last = parts
-    scale, shift = norm.weight, norm.bias
-    if first.bias is not None or last.bias is not None or scale is None or shift is None:
+    scale, shift = parameter(norm, "weight"), parameter(norm, "bias")
+    if parameter(first, "bias") is not None or parameter(last, "bias") is not None or scale is None or shift is None:
         return None
-    return (first.weight, scale, shift, last.weight) if norm.is_fusable and gelu.approximate == "none" else None
+    if not norm.is_fusable or gelu.approximate != "none":
+        return None
+    return parameter(first, "weight"), scale, shift, parameter(last, "weight")
 
 
 class Aggregation(nn.Module):
@@ -106,12 +108,13 @@ class G2N2Layer(nn.Module):
         check_layout(layout)
         layout.check_nodes("x", x, self.node_in)
         layout.check_pairs("pairs", pairs, self.pair_in)
-        maps = self.L1, self.L2, self.L3, self.L4, self.L5
-        on_pairs, on_nodes, agg = mlp_weights(self.mlp_edge), mlp_weights(self.mlp_node), self.agg
-        plain = are_plain([agg, *maps], (Aggregation, *[nn.Linear] * 5)) and all([m.bias is None for m in maps])
-        if on_pairs is not None and on_nodes is not None and plain:
-            weights = UpdateWeights(*on_pairs, *[m.weight for m in maps])
-            return g2n2_layer(x, pairs, layout, weights, agg.weight, UpdateWeights(*on_nodes))
+        parts: dict[str, Any] = self._modules
+        maps, agg = [parts[name] for name in ("L1", "L2", "L3", "L4", "L5")], parts["agg"]
+        on_pairs, on_nodes = mlp_weights(parts["mlp_edge"]), mlp_weights(parts["mlp_node"])
+        plain = are_plain([agg, *maps], (Aggregation, *[nn.Linear] * 5))
+        if on_pairs and on_nodes and plain and all([parameter(linear, "bias") is None for linear in maps]):
+            weights = UpdateWeights(*on_pairs, *[parameter(linear, "weight") for linear in maps])
+            return g2n2_layer(x, pairs, layout, weights, parameter(agg, "weight"), UpdateWeights(*on_nodes))
         x, pairs = layout.mask_nodes(x), layout.mask_pairs(pairs)
         hadamard, product = self.L1(pairs) * self.L2(pairs), pair_matmul(self.L3(pairs), self.L4(pairs), layout)
         pairs = self.mlp_edge(torch.cat([pairs, hadamard, pair_diag(self.L5(x), layout), product], 1))

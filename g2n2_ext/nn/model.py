@@ -130,7 +130,7 @@ class PairModel(nn.Module):
         if pairs.shape[1] - 2 != self.edge_dim:
             raise ValueError(f"edge_attr has {pairs.shape[1] - 2} channels, but edge_dim is {self.edge_dim}")
         if check and not self.directed:
-            _refuse_directed(pairs[:, 1:2] > 0, layout)
+            _refuse_directed(pairs.detach()[:, 1], edge_index, layout)
         if pair_attr is not None:
             layout.check_pairs("pair_attr", pair_attr, self.pair_dim)
             pairs = torch.cat([pairs, pair_attr.to(dtype)], 1)
@@ -204,9 +204,9 @@ class PairModel(nn.Module):
         return F.dropout(features, self.dropout) if self.dropout and self.training else features
 
 
-def _refuse_directed(adjacent: Tensor, layout: PairLayout) -> None:
+def _refuse_directed(adjacency: Tensor, edge_index: Tensor, layout: PairLayout) -> None:
     message = "edge_index is directed: an edge lacks its reverse. Add the reverse edges, or set directed=True"
-    symmetric = (adjacent == pair_transpose(adjacent, layout)).all()
+    symmetric = adjacency.index_select(0, layout.edge_rows(edge_index.flip(0), check=False)).all()
     if torch.compiler.is_compiling():
         torch._assert_async(symmetric, message)
     elif not symmetric:

@@ -1,16 +1,17 @@
 """PPGN (Maron et al., Provably Powerful Graph Networks, NeurIPS 2019)."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths
+from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.plan import check_layout
+from g2n2_ext.ops.ppgn_layer import DEPTH, ppgn_layer
 from g2n2_ext.ops.products import pair_matmul
 
 
@@ -90,7 +91,23 @@ class PPGNLayer(nn.Module):
     def forward(self, pairs: Tensor, layout: PairLayout) -> Tensor:
         check_layout(layout)
         layout.check_pairs("pairs", pairs, self.pair_in)
+        if weights := self._fused_weights():
+            return ppgn_layer(pairs, layout, weights)
         return self.skip(pairs, pair_matmul(self.mlp1(pairs, layout), self.mlp2(pairs, layout), layout), layout)
+
+    def _fused_weights(self) -> list[Tensor] | None:
+        parts: dict[str, Any] = self._modules
+        left, right, skip = parts["mlp1"], parts["mlp2"], parts["skip"]
+        if not are_plain((left, right, skip), (PairMLP, PairMLP, SkipConnection)):
+            return None
+        lefts, rights = left._modules["convs"]._modules.values(), right._modules["convs"]._modules.values()
+        convs = [*lefts, *rights, skip._modules["conv"]]
+        if not (len(lefts) == len(rights) == DEPTH and are_plain(convs, [nn.Conv2d] * len(convs))):
+            return None
+        weights = [parameter(conv, name) for conv in convs for name in ("weight", "bias")]
+        # The authors' MLPs are as wide inside as at the end, but a user's may not be.
+        alike = all([bias is not None and bias.shape == weights[-1].shape for bias in weights[::-2]])
+        return weights if alike else None
 
 
 class PPGN(PairModel):

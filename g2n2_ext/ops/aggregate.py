@@ -12,10 +12,10 @@ def pair_aggregate(pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout)
     """Σ_c pairs_c x weight_c in each graph. From `[P, C]`, `[N, D]` and `[C, D, E]` to `[N, E]`."""
     plan = Plan(layout, {"pairs": pairs}, {"x": x})
     outputs = free_size("weight", weight, dims=3, axis=2)
-    plan.check_weights({"weight": (weight, (pairs.shape[1], x.shape[1], outputs))})
+    plan.check_weights(["weight"], [weight], [(pairs.shape[1], x.shape[1], outputs)])
     if plan.backend == "reference":
         return _composed(layout, pairs, x, weight)
-    return plan.result(AGGREGATE(plan.backend, layout, plan.feature(pairs), plan.feature(x), plan.weight(weight)))
+    return plan.result(AGGREGATE(plan.backend, layout, plan.feature(pairs), plan.feature(x), *plan.weights([weight])))
 
 
 def _composed(layout: PairLayout, pairs: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -3,20 +3,19 @@
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends import backend_name
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import is_transformed
+from g2n2_ext.ops.plan import cpu_backend
 from g2n2_ext.ops.registry import PairOp
 
 
 def with_channels(dense: Tensor, layout: PairLayout, last: bool) -> Tensor:
     """`dense`, which has a matrix per graph of `layout`, contiguous with its channels last or else first."""
     wanted, other = (torch.channels_last, torch.contiguous_format)[:: 1 if last else -1]
-    has_kernel = dense.is_cpu and dense.dtype == torch.float32 and not is_transformed()
-    if not has_kernel or dense.is_contiguous(memory_format=wanted) or not dense.is_contiguous(memory_format=other):
+    worth_it = dense.is_contiguous(memory_format=other) and not dense.is_contiguous(memory_format=wanted)
+    if not (worth_it and (backend := cpu_backend(dense))):
         return dense.contiguous(memory_format=wanted)
     blocks = dense.flatten(2) if last else dense.flatten(2).mT
-    swapped = SWAP_AXES(backend_name(dense.device, dense.dtype), layout, blocks)
+    swapped = SWAP_AXES(backend, layout, blocks)
     return (swapped.mT if last else swapped).unflatten(2, dense.shape[2:])
 
 

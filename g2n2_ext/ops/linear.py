@@ -19,12 +19,12 @@ def pair_linear(
     plan = Plan(layout, {"pairs": pairs} if joined is None else {"pairs": pairs, "joined": joined}, {})
     outputs, inputs = free_size("weight", weight), pairs.shape[1] + (0 if joined is None else joined.shape[1])
     free_size("bias", bias, dims=1)
-    plan.check_weights({"weight": (weight, (outputs, inputs)), "bias": (bias, (outputs,))})
+    plan.check_weights(("weight", "bias"), (weight, bias), ((outputs, inputs), (outputs,)))
     if plan.backend == "reference":
         return _composed(layout, pairs, joined, weight, bias, relu)
     features = plan.feature(pairs), None if joined is None else plan.feature(joined)
     op = LINEAR_RELU if relu else LINEAR
-    return plan.result(op(plan.backend, layout, *features, plan.weight(weight), plan.weight(bias)))
+    return plan.result(op(plan.backend, layout, *features, *plan.weights((weight, bias))))
 
 
 def _composed(

@@ -1,17 +1,14 @@
 """The checks that all pair ops share, and the choice of dtype and back end for one call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends import backend_name
+from g2n2_ext.backends import FLOATS, backend_name
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-Shapes = Mapping[str, tuple[Tensor | None, tuple[int, ...]]]
 
 
 class Plan:
@@ -41,13 +38,14 @@ class Plan:
         kind = "cpu" if lead.is_cpu else lead.device.type
         self.autocast = kind != "meta" and torch.is_autocast_enabled(kind) and lead.dtype != torch.float64
         for name, tensor in features.items():
-            self._check_dtype(name, tensor)
+            if tensor is lead or tensor.dtype != lead.dtype:
+                self._check_dtype(name, tensor)
             if tensor.shape[1] == 0:
                 raise ValueError(f"{name} must have at least one channel")
         self.dtype = torch.get_autocast_dtype(kind) if self.autocast and follows_autocast else lead.dtype
         self.transformed = is_transformed()
         self.backend = "reference" if self.transformed else backend_name(self._device, self.dtype)
-        self._work = torch.float32 if self.backend in INSTRUCTION_SETS else self.dtype
+        self._work = torch.float32 if self.dtype.itemsize < 4 and self.backend in INSTRUCTION_SETS else self.dtype
 
     def _check_dtype(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in FLOATS:
@@ -55,25 +53,32 @@ class Plan:
         if tensor.dtype != self._lead_dtype and not (self.autocast and tensor.dtype != torch.float64):
             raise TypeError(f"{name} is {tensor.dtype}, but {self._lead_name} is {self._lead_dtype}")
 
-    def check_weights(self, shapes: Shapes) -> None:
-        """`shapes` maps a name to a weight, or None if it is left out, and the shape that it must have."""
-        for name, (weight, shape) in shapes.items():
+    def check_weights(
+        self, names: Sequence[str], weights: Sequence[Any], shapes: Sequence[tuple[int, ...]], prefix: str = ""
+    ) -> None:
+        """Each weight must have its shape, or be None."""
+        for name, weight, shape in zip(names, weights, shapes, strict=True):
             if weight is None:
                 continue
+            if not isinstance(weight, Tensor):
+                raise TypeError(f"{prefix}{name} must be a tensor, not {type(weight).__name__}")
             if weight.shape != shape:
-                raise ValueError(f"{name} must have shape {list(shape)} for these inputs, not {list(weight.shape)}")
+                found = list(weight.shape)
+                raise ValueError(f"{prefix}{name} must have shape {list(shape)} for these inputs, not {found}")
             if weight.device != self._device:
-                raise ValueError(f"{name} is on {weight.device}, but {self._lead_name} is on {self._device}")
+                raise ValueError(f"{prefix}{name} is on {weight.device}, but {self._lead_name} is on {self._device}")
             if weight.dtype != self._lead_dtype:
-                self._check_dtype(name, weight)
+                self._check_dtype(prefix + name, weight)
 
     def feature(self, tensor: Tensor) -> Tensor:
         """In the dtype that the back end computes in."""
         return tensor if tensor.dtype == self._work else tensor.to(self._work)
 
-    def weight(self, tensor: Tensor | None) -> Tensor | None:
+    def weights(self, checked: Sequence[Any]) -> Sequence[Any]:
         """Likewise, except that the Triton kernels convert weights as they load them."""
-        return tensor if tensor is None or self.backend == "triton" else self.feature(tensor)
+        if self.backend == "triton" or (self._lead_dtype == self._work and not self.autocast):
+            return checked
+        return [None if weight is None else self.feature(weight) for weight in checked]
 
     def result(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
@@ -81,6 +86,14 @@ class Plan:
 
 def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def cpu_backend(tensor: Tensor) -> str | None:
+    """For the ops that only a CPU has kernels for: the back end that takes this tensor as it is, if there is one."""
+    if not tensor.is_cpu or tensor.dtype not in (torch.float32, torch.float64) or is_transformed():
+        return None
+    backend = backend_name(tensor.device, tensor.dtype)
+    return backend if backend in INSTRUCTION_SETS else None
 
 
 def check_layout(layout: PairLayout) -> None:

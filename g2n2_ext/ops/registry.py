@@ -8,6 +8,7 @@ from torch import Tensor
 
 from g2n2_ext import backends
 from g2n2_ext.layout import PairLayout
+from g2n2_ext.native import are_ordinary
 
 _LIBRARY = torch.library.Library("g2n2_ext", "FRAGMENT")
 _SHARED = (
@@ -21,29 +22,31 @@ class PairOp:
     """A registered op, called as `op(backend, layout, *arguments)`.
 
     `run(kernels, layout, *arguments)` computes it from contiguous tensors, and `fake(layout, *arguments)` gives
-    empty results of the right shapes.
+    empty results of the right shapes. The dispatcher costs more than a small kernel, so ordinary eager calls go
+    straight to `run` and the gradient formula. Of several results they may return only the differentiable ones.
     """
 
     def __init__(self, name: str, arguments: str, results: str, run: Callable, fake: Callable) -> None:
-        def implementation(backend: str, *rest: Any) -> Any:
-            own = [value.contiguous() if isinstance(value, Tensor) else value for value in rest[_OWN - 1 :]]
-            layout = PairLayout(*rest[: _OWN - 1])
-            if not layout.ptr.is_cuda:
-                return run(backends.load(backend), layout, *own)
-            with torch.cuda.device(layout.device):
-                return run(backends.load(backend), layout, *own)
-
+        self._name, self._kernel = name, run
+        self._with_graph: Callable | None = None
         _LIBRARY.define(f"{name}({_SHARED}, {arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *every: self._run(*_unpack(every)), "CompositeExplicitAutograd")
         self.overload = getattr(torch.ops.g2n2_ext, name).default
-        self._direct = self.overload
-        torch.library.register_fake(
-            self.overload, lambda *every: fake(PairLayout(*every[1:_OWN]), *every[_OWN:]), lib=_LIBRARY
-        )
+        torch.library.register_fake(self.overload, lambda *every: fake(_unpack(every)[1], *every[_OWN:]), lib=_LIBRARY)
 
     def __call__(self, backend: str, layout: PairLayout, *arguments: Any) -> Any:
-        direct = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        return (self._direct if direct else self.overload)(backend, *layout.fields(), *arguments)
+        if backend == "reference" or not are_ordinary(arguments):
+            return self.overload(backend, *layout.fields(), *arguments)
+        if self._with_graph and needs_backward(arguments):
+            return self._with_graph(backend, layout, *arguments)
+        return self._run(backend, layout, arguments)
+
+    def _run(self, backend: str, layout: PairLayout, arguments: Sequence[Any]) -> Any:
+        own = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
+        if not layout.ptr.is_cuda:
+            return self._kernel(backends.load(backend), layout, *own)
+        with torch.cuda.device(layout.device):
+            return self._kernel(backends.load(backend), layout, *own)
 
     def register_backward(
         self,
@@ -59,43 +62,62 @@ class PairOp:
         `composed(layout, *arguments)`, the same function from other ops, to serve second derivatives.
         """
 
-        def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        def save(ctx: Any, inputs: Sequence[Any], results: Any, *guarded: Tensor) -> None:
             ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-            ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs], *keep(output))
+            tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+            ctx.first_kept = len(inputs) + len(guarded)
+            ctx.save_for_backward(*tensors, *guarded, *keep(results))
             ctx.set_materialize_grads(False)
-            if not isinstance(output, Tensor):
-                ctx.mark_non_differentiable(*output[differentiable:])
 
         def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             saved, count, grads = ctx.saved_tensors, len(ctx.constants), grads[:differentiable]
-            if all(grad is None for grad in grads):
+            if all([grad is None for grad in grads]):
                 return (None,) * count
             inputs = [c if tensor is None else tensor for c, tensor in zip(ctx.constants, saved, strict=False)]
-            layout, arguments, needed = PairLayout(*inputs[1:_OWN]), inputs[_OWN:], ctx.needs_input_grad[_OWN:]
+            backend, layout, arguments = _unpack(inputs)
+            needed = ctx.needs_input_grad[count - len(arguments) :]
             if composed is not None and torch.is_grad_enabled():
                 found = _differentiate(composed, layout, grads, arguments, needed)
             else:
-                found = backward(inputs[0], layout, grads, arguments, saved[count:], needed)
+                found = backward(backend, layout, grads, arguments, saved[ctx.first_kept :], needed)
             found = [grad if need else None for grad, need in zip(found, needed, strict=False)]
-            return (None,) * _OWN + (*found,) + (None,) * (len(arguments) - len(found))
+            return (None,) * (count - len(arguments)) + (*found,) + (None,) * (len(arguments) - len(found))
+
+        def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+            save(ctx, inputs, output)
+            if not isinstance(output, Tensor):
+                ctx.mark_non_differentiable(*output[differentiable:])
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            backend, layout, arguments = _unpack(inputs)
+            results = self._run(backend, layout, arguments)
+            # Saving `ptr` makes autograd notice a refill of the layout before the backward pass.
+            save(ctx, inputs, results, *[layout.ptr] * layout.padded)
+            return results if isinstance(results, Tensor) else results[:differentiable]
 
         torch.library.register_autograd(self.overload, gradients, setup_context=setup_context, lib=_LIBRARY)
-
-        # That registration's glue is quadratic in the number of arguments, and took 130 µs for a layer. So eager calls
-        # reach the same op and formulas through a Function of their own.
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                output = self.overload(*inputs)
-            setup_context(ctx, inputs, output)
-            return output
-
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-        function: Any = type(self.overload.name().replace("::", "_"), (torch.autograd.Function,), methods)
-        self._direct = function.apply
+        function: Any = type(f"g2n2_ext_{self._name}", (torch.autograd.Function,), methods)
+        self._with_graph = super(torch.autograd.Function, function).apply  # the rest of `apply` is for torch.func
+
+
+def needs_backward(arguments: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for value in arguments:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def _unpack(inputs: Sequence[Any]) -> tuple[str, PairLayout, Sequence[Any]]:
+    """The back end, the layout, which may come as its fields, and the op's own arguments."""
+    if isinstance(inputs[1], PairLayout):
+        return inputs[0], inputs[1], inputs[2:]
+    return inputs[0], PairLayout(*inputs[1:_OWN]), inputs[_OWN:]
 
 
 def _differentiate(
-    composed: Callable, layout: PairLayout, grads: Sequence[Tensor | None], arguments: list, needed: Sequence[bool]
+    composed: Callable, layout: PairLayout, grads: Sequence[Tensor | None], arguments: Sequence, needed: Sequence[bool]
 ) -> list[Tensor | None]:
     # Aliases make these partial derivatives, even if one argument was computed from another.
     aliases = [value.view_as(value) if need else value for value, need in zip(arguments, needed, strict=True)]

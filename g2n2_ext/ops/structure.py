@@ -1,11 +1,12 @@
-"""Ops that only move values. PyTorch's indexing does that at memory speed, on every device."""
+"""From edges, nodes and positions to pairs. PyTorch's indexing does these, except where it is slow on a CPU."""
 
 import torch
 from torch import Tensor
 
-from g2n2_ext.indexing import sum_rows, take_rows
+from g2n2_ext.indexing import add_rows_, take_rows
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import check_layout
+from g2n2_ext.ops.plan import check_layout, cpu_backend
+from g2n2_ext.ops.registry import PairOp
 
 
 def to_pairs(
@@ -24,32 +25,38 @@ def to_pairs(
     check_layout(layout)
     rows = layout.edge_rows(edge_index, check)
     if edge_attr is None:
-        values = torch.ones(rows.shape[0], 1, dtype=dtype, device=layout.device)
-    else:
-        if not edge_attr.is_floating_point():
-            raise TypeError(f"edge_attr must be floating point, not {edge_attr.dtype}; embed or one-hot encode labels")
-        if edge_attr.dim() not in (1, 2) or edge_attr.shape[0] != rows.shape[0]:
-            raise ValueError(f"edge_attr must have shape [{rows.shape[0]}, channels], not {list(edge_attr.shape)}")
-        if edge_attr.device != layout.device:
-            raise ValueError(f"edge_attr is on {edge_attr.device}, but the layout is on {layout.device}")
-        edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
-        values = torch.nn.functional.pad(edge_attr.to(dtype or edge_attr.dtype), (1, 0), value=1.0)
-    identity = pair_diag(values.new_ones(layout.num_nodes, 1), layout)
-    return torch.cat([identity, layout.mask_pairs(sum_rows(values, rows, layout.num_pairs))], 1)
+        edge_attr = torch.empty(rows.shape[0], 0, dtype=dtype, device=layout.device)
+    if not edge_attr.is_floating_point():
+        raise TypeError(f"edge_attr must be floating point, not {edge_attr.dtype}; embed or one-hot encode labels")
+    if edge_attr.dim() not in (1, 2) or edge_attr.shape[0] != rows.shape[0]:
+        raise ValueError(f"edge_attr must have shape [{rows.shape[0]}, channels], not {list(edge_attr.shape)}")
+    if edge_attr.device != layout.device:
+        raise ValueError(f"edge_attr is on {edge_attr.device}, but the layout is on {layout.device}")
+    edge_attr = (edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr).to(dtype or edge_attr.dtype)
+    marks = torch.arange(2, dtype=edge_attr.dtype, device=layout.device).expand(rows.shape[0], 2)  # 0 and 1
+    pairs = edge_attr.new_zeros(layout.num_pairs, 2 + edge_attr.shape[1])
+    # Spare nodes point at row 0, which is on the diagonal of the first real graph, or else spare.
+    pairs.select(1, 0).index_fill_(0, layout.diagonal, 1)
+    return layout.mask_pairs(add_rows_(pairs, rows, torch.cat([marks, edge_attr], 1)))
 
 
 def pair_diag(x: Tensor, layout: PairLayout) -> Tensor:
     """Node features `[N, D]` on the diagonal of `[P, D]`."""
     check_layout(layout)
     layout.check_nodes("x", x)
+    pairs = x.new_zeros(layout.num_pairs, x.shape[1])
+    if not layout.padded:
+        return pairs.index_put_((layout.diagonal,), x)
     # Only spare nodes share a row, and they add zero, so the order of the sum does not matter.
-    return x.new_zeros(layout.num_pairs, x.shape[1]).index_add(0, layout.diagonal, layout.mask_nodes(x))
+    return pairs.index_add_(0, layout.diagonal, layout.mask_nodes(x))
 
 
 def pair_transpose(pairs: Tensor, layout: PairLayout) -> Tensor:
     """out[i,j,c] = pairs[j,i,c] in each graph, `[P, C]`."""
     check_layout(layout)
     layout.check_pairs("pairs", pairs)
+    if backend := cpu_backend(pairs):
+        return TRANSPOSE(backend, layout, pairs)
     source, target = layout.pair_nodes()
     return layout.mask_pairs(pairs.index_select(0, layout.diagonal[target] + (source - target)))
 
@@ -60,7 +67,43 @@ def pair_distances(pos: Tensor, layout: PairLayout) -> Tensor:
     layout.check_nodes("pos", pos)
     if not pos.is_floating_point():
         raise TypeError(f"pos must be floating point, not {pos.dtype}")
+    backend = cpu_backend(pos)
+    return DISTANCES(backend, layout, pos) if backend else _composed_distances(layout, pos)
+
+
+def _composed_distances(layout: PairLayout, pos: Tensor) -> Tensor:
     source, target = layout.pair_nodes()
     squared = layout.mask_pairs(take_rows(pos, source) - take_rows(pos, target)).square().sum(1, keepdim=True)
     coincide = squared == 0
     return torch.where(coincide, 0, torch.where(coincide, 1, squared).sqrt())
+
+
+TRANSPOSE = PairOp(
+    "pair_transpose",
+    "Tensor pairs",
+    "Tensor",
+    run=lambda kernels, layout, pairs: kernels.transpose_pairs(pairs, layout),
+    fake=lambda layout, pairs: pairs.new_empty(pairs.shape),
+)
+TRANSPOSE.register_backward(lambda backend, layout, grads, *_: [TRANSPOSE(backend, layout, *grads)])
+DISTANCES = PairOp(
+    "pair_distances",
+    "Tensor pos",
+    "Tensor",
+    run=lambda kernels, layout, pos: kernels.distances(pos, layout),
+    fake=lambda layout, pos: pos.new_empty(layout.num_pairs, 1),
+)
+DISTANCES_BACKWARD = PairOp(
+    "pair_distances_backward",
+    "Tensor grad, Tensor pos",
+    "Tensor",
+    # The distances are found again, so that callers may change the result in place.
+    run=lambda kernels, layout, grad, pos: kernels.distances_backward(
+        grad, kernels.distances(pos, layout), pos, layout
+    ),
+    fake=lambda layout, grad, pos: pos.new_empty(pos.shape),
+)
+DISTANCES.register_backward(
+    lambda backend, layout, grads, arguments, *_: [DISTANCES_BACKWARD(backend, layout, *grads, *arguments)],
+    _composed_distances,
+)

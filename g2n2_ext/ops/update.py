@@ -11,7 +11,7 @@ from g2n2_ext.backends.contract import NORM_EPS, Kernels, Saved, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
 from g2n2_ext.ops.products import pair_matmul
-from g2n2_ext.ops.registry import PairOp
+from g2n2_ext.ops.registry import PairOp, needs_backward
 
 MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
 
@@ -65,7 +65,7 @@ def planned_update(
     check_update_weights(plan, weights, rows.shape[1], 0 if x is None else x.shape[1])
     if not is_fused(plan, weights):
         return composed_update(rows, x, weights, layout, of_pairs)
-    tensors = [plan.feature(rows), None if x is None else plan.feature(x), *map(plan.weight, weights)]
+    tensors = [plan.feature(rows), None if x is None else plan.feature(x), *plan.weights(weights)]
     return plan.result(UPDATE(plan.backend, layout, *tensors, of_pairs, needs_backward(tensors))[0])
 
 
@@ -93,23 +93,17 @@ def check_update_weights(plan: Plan, w: UpdateWeights, channels: int, node_chann
     width, outputs = free_size(f"{prefix}hidden", w.hidden), free_size(f"{prefix}output", w.output)
     lifted = 0 if w.lift is None else free_size("lift", w.lift)
     joined = channels * (1 + (w.hadamard_left is not None) + (w.product_left is not None)) + lifted
-    for name, vector in (("norm_scale", w.norm_scale), ("norm_shift", w.norm_shift)):
-        free_size(prefix + name, vector, dims=1)
+    if w.norm_scale is None or w.norm_shift is None:
+        raise TypeError(f"{prefix}norm_{'scale' if w.norm_scale is None else 'shift'} must be a tensor, not None")
     square = (channels, channels)
     shapes = ((width, joined), (width,), (width,), (outputs, width), *[square] * 4, (lifted, node_channels))
-    plan.check_weights(
-        {prefix + name: entry for name, entry in zip(w._fields, zip(w, shapes, strict=True), strict=True)}
-    )
+    plan.check_weights(w._fields, w, shapes, prefix)
 
 
 def is_fused(plan: Plan, weights: UpdateWeights) -> bool:
     if plan.backend == "triton":
         return max(*weights.hidden.shape, weights.output.shape[0]) <= MAX_FUSED_ON_GPU
     return plan.backend != "reference"
-
-
-def needs_backward(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
 def _run(kernels: Kernels, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:

@@ -100,12 +100,27 @@ def linear(c, joined, out, relu):
 
 
 DIAG = Case(lambda layout, x: ext.pair_diag(x, layout), lambda sizes, x: formulas.diag(x, sizes), [("N", 3)], "P")
-TRANSPOSE = Case(
-    lambda layout, pairs: ext.pair_transpose(pairs, layout),
-    lambda sizes, pairs: torch.cat([block.transpose(0, 1).flatten(0, 1) for block in formulas.blocks(pairs, sizes)]),
-    [("P", 3)],
-    "P",
-)
+
+
+def transpose(c):
+    return Case(
+        lambda layout, pairs: ext.pair_transpose(pairs, layout),
+        lambda sizes, pairs: torch.cat(
+            [block.transpose(0, 1).flatten(0, 1) for block in formulas.blocks(pairs, sizes)]
+        ),
+        [("P", c)],
+        "P",
+    )
+
+
+def distances(d):
+    return Case(
+        lambda layout, pos: ext.pair_distances(pos, layout),
+        lambda sizes, pos: torch.cat([(nodes[:, None] - nodes).norm(dim=2).view(-1, 1) for nodes in pos.split(sizes)]),
+        [("N", d)],
+        "P",
+    )
+
 
 # One of each op, at small odd widths.
 EACH_OP = {
@@ -120,12 +135,19 @@ EACH_OP = {
     "linear": linear(3, 0, 5, relu=True),
     "linear-joined": linear(3, 2, 5, relu=False),
     "diag": DIAG,
-    "transpose": TRANSPOSE,
+    "transpose": transpose(3),
+    "distances": distances(3),
 }
 
 MORE_WIDTHS = {
     "matmul-1": matmul(1),
     "matmul-35": matmul(35),
+    "matvec-1-1": matvec(1, 1),
+    "aggregate-7": aggregate(7, 7, 3),
+    "transpose-1": transpose(1),
+    "transpose-19": transpose(19),
+    "distances-1": distances(1),
+    "distances-20": distances(20),
     "matvec-33-18": matvec(33, 18),
     "matvec-1-70": matvec(1, 70),
     "aggregate-32": aggregate(32, 32, 32),

@@ -14,6 +14,7 @@ from tests.targets import Target, assert_matches, outputs_and_gradients
 
 SIZES = [3, 0, 1, 6, 2, 0]
 EVERY_CASE = cases.EACH_OP | cases.MORE_WIDTHS
+CPU_PATHS = ["matvec-1-1", "aggregate-7", "transpose-1", "transpose-19", "distances"]  # that large graphs reach
 each_op = pytest.mark.parametrize("case", cases.EACH_OP.values(), ids=cases.EACH_OP)
 
 
@@ -28,7 +29,7 @@ def test_values_and_gradients(case, target):
     check(case, target, SIZES)
 
 
-@pytest.mark.parametrize("name", ["matmul", "matvec", "aggregate", "pool-graph-max", "update", "linear"])
+@pytest.mark.parametrize("name", ["matmul", "matvec", "aggregate", "pool-graph-max", "update", "linear", *CPU_PATHS])
 def test_a_large_graph_among_small_ones(name, target):
     check(EVERY_CASE[name], target, [2, 35, 5] if target.interpreted else [2, 150, 5, 33, 70])
 
@@ -156,7 +157,8 @@ def test_opcheck(device):
         for case in cases.EACH_OP.values():
             outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
         outputs_and_gradients(lambda *inputs: layer(*inputs, layout), [target.randn(5, 2), target.randn(13, 3)])
-    assert len(recorded.calls) == 15
+        outputs_and_gradients(partial(ext.nn.PPGNLayer(3, 2).to(device), layout=layout), [target.randn(13, 3)])
+    assert len(recorded.calls) == (20 if device.type == "cpu" else 17)
     for op, args in recorded.calls.items():
         differentiable = "backward" not in op.name()
         args = [

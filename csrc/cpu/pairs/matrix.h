@@ -3,34 +3,34 @@
 
 #include "simd.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 
-// Rows of contiguous floats.
+// Rows of contiguous numbers.
 struct Matrix {
-  float* data = nullptr;
+  Real* data = nullptr;
   Index stride = 0;
 
-  float* operator[](Index row) const { return data + row * stride; }
+  Real* operator[](Index row) const { return data + row * stride; }
   Matrix from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
 };
 
 struct ConstMatrix {
-  const float* data = nullptr;
+  const Real* data = nullptr;
   Index stride = 0;
 
   ConstMatrix() = default;
-  ConstMatrix(const float* data, Index stride) : data(data), stride(stride) {}
+  ConstMatrix(const Real* data, Index stride) : data(data), stride(stride) {}
   ConstMatrix(Matrix matrix) : data(matrix.data), stride(matrix.stride) {}
-  const float* operator[](Index row) const { return data + row * stride; }
+  const Real* operator[](Index row) const { return data + row * stride; }
   ConstMatrix from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
 };
 
 // The left factor of a product is read one number at a time, so it can have any strides.
 struct Factor {
-  const float* data;
+  const Real* data;
   Index row_stride, column_stride;
 
-  Factor(const float* data, Index rows, Index columns) : data(data), row_stride(rows), column_stride(columns) {}
+  Factor(const Real* data, Index rows, Index columns) : data(data), row_stride(rows), column_stride(columns) {}
   Factor(ConstMatrix matrix) : Factor(matrix.data, matrix.stride, 1) {}
   Factor(Matrix matrix) : Factor(matrix.data, matrix.stride, 1) {}
   Factor from(Index row) const { return {data + row * row_stride, row_stride, column_stride}; }
@@ -40,7 +40,7 @@ inline Factor transposed(ConstMatrix matrix) { return {matrix.data, 1, matrix.st
 
 // Memory that is needed soon. A product fetches it bit by bit, behind its arithmetic.
 struct Upcoming {
-  const float* data = nullptr;
+  const Real* data = nullptr;
   Index count = 0;
 };
 
@@ -99,7 +99,7 @@ inline void copy_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
       store(out[row] + column, Lanes(columns - column).load(in[row] + column));
 }
 
-inline void add_to(float* total, const float* part, Index count) {
+inline void add_to(Real* total, const Real* part, Index count) {
   for (Index i = 0; i < count; ++i) total[i] += part[i];
 }
 
@@ -108,4 +108,4 @@ G2N2_INLINE void prefetch(Index rows, Index columns, ConstMatrix matrix) {
     for (Index column = 0; column < columns; column += LINE) prefetch(matrix[row] + column);
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

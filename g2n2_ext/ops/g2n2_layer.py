@@ -10,8 +10,8 @@ from g2n2_ext.backends.contract import Kernels, Saved, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.aggregate import pair_aggregate
 from g2n2_ext.ops.plan import Plan
-from g2n2_ext.ops.registry import PairOp
-from g2n2_ext.ops.update import check_update_weights, composed_update, is_fused, needs_backward, planned_update
+from g2n2_ext.ops.registry import PairOp, needs_backward
+from g2n2_ext.ops.update import check_update_weights, composed_update, is_fused, planned_update
 
 
 def g2n2_layer(
@@ -22,11 +22,11 @@ def g2n2_layer(
     width = x.shape[1]
     check_update_weights(plan, on_pairs, pairs.shape[1], width, "the pair update's ")
     check_update_weights(plan, on_nodes, width, 0, "the node update's ")
-    plan.check_weights({"the aggregation's weight": (mixing, (on_pairs.output.shape[0], width, width))})
+    plan.check_weights(["the aggregation's weight"], [mixing], [(on_pairs.output.shape[0], width, width)])
     if not (is_fused(plan, on_pairs) and is_fused(plan, on_nodes)):
         pairs = planned_update(plan, pairs, x, on_pairs, layout, True)
         return planned_update(plan, pair_aggregate(pairs, x, mixing, layout), None, on_nodes, layout, False), pairs
-    tensors = [plan.feature(x), plan.feature(pairs), *map(plan.weight, (*on_pairs, mixing, *on_nodes[:4]))]
+    tensors = [plan.feature(x), plan.feature(pairs), *plan.weights((*on_pairs, mixing, *on_nodes[:4]))]
     x, pairs, *_ = LAYER(plan.backend, layout, *tensors, needs_backward(tensors))
     return plan.result(x), plan.result(pairs)
 

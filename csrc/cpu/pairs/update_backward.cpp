@@ -1,7 +1,7 @@
 #include "gelu.h"
 #include "update.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 // One thread's sums of weight gradients, in one block.
@@ -9,7 +9,7 @@ struct Sums {
   Matrix hidden, lift, hadamard, product;  // shaped like the plan's
   Matrix output;                           // [H, O]
   Matrix norm;                             // [H, 2 LANES]: the scale's and the shift's, lane by lane
-  float* block;
+  Real* block;
   Index size = 0;
 
   Sums(Scratch& scratch, const UpdatePlan& plan) {
@@ -24,7 +24,7 @@ struct Sums {
                  {output, H, plan.O},
                  {norm, H, 2 * LANES}};
     for (const auto& part : parts) size += part.rows * round_up(part.columns, LANES);
-    float* next = block = scratch.take(size);
+    Real* next = block = scratch.take<Real>(size);
     for (const auto& part : parts) {
       part.matrix = {next, round_up(part.columns, LANES)};
       next = part.matrix[part.rows];
@@ -35,7 +35,7 @@ struct Sums {
 struct Worker {
   Matrix joined, projected, activated, grad_hidden;  // [·, tile]
   Matrix by_rows;                                    // [tile, ·]
-  float* spare;
+  Real* spare;
   Sums sums;
 };
 
@@ -44,10 +44,10 @@ struct Worker {
 constexpr bool fills_vectors(Index width) { return width >= LANES && 5 * width >= 4 * round_up(width, LANES); }
 
 struct Backward : UpdatePlan {
-  const float *grad, *x;
+  const Real *grad, *x;
   UpdateWeights weights;
   Saved saved;
-  float *grad_rows, *grad_x;
+  Real *grad_rows, *grad_x;
   Matrix output_transposed, hidden_transposed, hadamard_transposed, product_transposed;
 
   // total[m, n] += left[m, tile] right[n, tile]ᵀ. `right_rows` is rightᵀ, where that exists already.
@@ -67,7 +67,7 @@ struct Backward : UpdatePlan {
                                        Index count) const {
     const Index width = H;
     const Lanes lanes(count);
-    const float *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale,
+    const Real *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale,
                 *norm_shift = weights.norm_shift;
     Vec overlap{};
     for (Index h = 0; h < width; ++h) {
@@ -80,7 +80,7 @@ struct Backward : UpdatePlan {
       store(norm_sums[h] + LANES, load(norm_sums[h] + LANES) + grad_shift);
       overlap += grad_normal * normal;
     }
-    overlap /= float(width);
+    overlap /= Real(width);
     const Vec scale = lanes.load(saved.statistics + first);
     for (Index h = 0; h < width; ++h)
       store(gradient[h], (load(gradient[h]) - overlap * lanes.load(kept + h * count)) * scale);
@@ -91,7 +91,7 @@ struct Backward : UpdatePlan {
     if (nodes.size() == 0) return;
     for (Index i = 0; i < nodes.size(); ++i) {
       const Matrix column = worker.grad_hidden.from(0, batch.diagonal[nodes.begin + i] - tile.first);
-      float* lifted = worker.by_rows[i];
+      Real* lifted = worker.by_rows[i];
       for (Index h = 0, width = H; h < width; ++h) lifted[h] = *column[h];
     }
     gemm(nodes.size(), D, H, worker.by_rows, lift, {grad_x + nodes.begin * D, D});
@@ -183,7 +183,7 @@ struct Backward : UpdatePlan {
       for (int lane = 0; lane < LANES; ++lane) scale += sums.norm[h][lane], shift += sums.norm[h][LANES + lane];
       out.norm_scale[h] = scale, out.norm_shift[h] = shift;
     }
-    const auto unstack = [&](Matrix both, float* upper, float* lower) {
+    const auto unstack = [&](Matrix both, Real* upper, Real* lower) {
       copy(C, C, both, {upper, C});
       copy(C, C, both.from(C), {lower, C});
     };
@@ -194,8 +194,8 @@ struct Backward : UpdatePlan {
 
 }  // namespace
 
-void update_backward(Batch batch, UpdateShape shape, const float* grad, const float* rows, const float* x,
-                     UpdateWeights weights, Saved saved, float* grad_rows, float* grad_x, UpdateWeights grad_weights) {
+void update_backward(Batch batch, UpdateShape shape, const Real* grad, const Real* rows, const Real* x,
+                     UpdateWeights weights, Saved saved, Real* grad_rows, Real* grad_x, UpdateWeights grad_weights) {
   Scratch scratch;
   Backward pass{{scratch, batch, shape, rows, weights}, grad, x, weights, saved, grad_rows, grad_x, {}, {}, {}, {}};
   const Index C = pass.C, H = pass.H, O = pass.O;
@@ -210,7 +210,7 @@ void update_backward(Batch batch, UpdateShape shape, const float* grad, const fl
                   pass.take_tile(scratch, most(H, pass.direct)),
                   pass.take_tile(scratch, H),
                   take_matrix(scratch, pass.tile_rows, most(most(H, O), pass.joined)),
-                  scratch.take(spare),
+                  scratch.take<Real>(spare),
                   Sums(scratch, pass)};
   });
   const Planes planes(scratch, pass.groups, pass.threads, shape.has_product * 3 * C);
@@ -228,4 +228,4 @@ void update_backward(Batch batch, UpdateShape shape, const float* grad, const fl
   pass.write_gradients(scratch, workers[0].sums, grad_weights);
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

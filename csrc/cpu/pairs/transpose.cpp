@@ -1,7 +1,7 @@
 // The matrix routines that move numbers between lanes.
 #include "matrix.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 template <int PIECE>
@@ -122,10 +122,10 @@ void transpose_padded(Index rows, Index columns, ConstMatrix in, Matrix out) {
 
 void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix out) {
   constexpr int COLUMNS = 4, ROWS = LANES / COLUMNS;
-  typedef float Quad __attribute__((vector_size(4 * COLUMNS), aligned(4)));
+  typedef Real Quad __attribute__((vector_size(sizeof(Real) * COLUMNS), aligned(sizeof(Real))));
   for (Index row = 0; row < m; row += ROWS) {
     for (Index column = 0; column < n; column += COLUMNS) {
-      const float *left[ROWS], *right[COLUMNS];  // past the edge, the last row repeats
+      const Real *left[ROWS], *right[COLUMNS];  // past the edge, the last row repeats
       G2N2_UNROLLED(r, ROWS) left[r] = a[least(row + r, m - 1)];
       G2N2_UNROLLED(c, COLUMNS) right[c] = b[least(column + c, n - 1)];
       Vec sum[LANES];
@@ -142,4 +142,4 @@ void add_dots(Index m, Index n, Index k, ConstMatrix a, ConstMatrix b, Matrix ou
   }
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

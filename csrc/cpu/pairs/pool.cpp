@@ -1,10 +1,10 @@
 // Sums, means and maxima over a graph's nodes, or over a matrix row without its diagonal entry.
 #include "team.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
-// The rows that give one row of the result, for one vector of channels. Offsets count floats.
+// The rows that give one row of the result, for one vector of channels. Offsets count numbers.
 struct Segment {
   Index first, stride, size;
   Index skipped;   // the diagonal entry, or `size` if there is none
@@ -59,7 +59,7 @@ Index threads_for_pool(const Batch& batch, Index C, bool of_pairs) {
 
 }  // namespace
 
-void pool(Batch batch, const float* rows, float* out, Index C, bool of_pairs, Reduce reduce) {
+void pool(Batch batch, const Real* rows, Real* out, Index C, bool of_pairs, Reduce reduce) {
   in_parallel(threads_for_pool(batch, C, of_pairs), [&](Team team) {
     for_each_segment(batch, team, C, of_pairs, [&](const Segment segment) {
       const auto value = [=](Index i) { return segment.lanes.load(rows + segment.at(i)); };
@@ -67,7 +67,7 @@ void pool(Batch batch, const float* rows, float* out, Index C, bool of_pairs, Re
       Vec result{};
       if (all.size() > 0)
         result = reduce == Reduce::max ? reduce_range(all, value, larger) : reduce_range(all, value, plus);
-      if (reduce == Reduce::mean) result /= float(most(all.size(), 1));
+      if (reduce == Reduce::mean) result /= Real(most(all.size(), 1));
       segment.lanes.store(out + segment.result, result);
       if (segment.has_diagonal())
         segment.lanes.store(out + segment.diagonal, segment.lanes.load(rows + segment.diagonal_at()));
@@ -76,7 +76,7 @@ void pool(Batch batch, const float* rows, float* out, Index C, bool of_pairs, Re
   });
 }
 
-void pool_backward(Batch batch, const float* grad, const float* rows, const float* pooled, float* out, Index C,
+void pool_backward(Batch batch, const Real* grad, const Real* rows, const Real* pooled, Real* out, Index C,
                    bool of_pairs, Reduce reduce) {
   const Index real = of_pairs ? batch.real_pairs() : batch.real_nodes(),
               allocated = of_pairs ? batch.pairs : batch.nodes;
@@ -94,7 +94,7 @@ void pool_backward(Batch batch, const float* grad, const float* rows, const floa
         share /= reduce_range({0, count}, ties, plus);
         for (Index i = 0; i < count; ++i) lanes.store(out + segment.at(i), ties(i) * share);
       } else {
-        if (reduce == Reduce::mean) share /= float(count);
+        if (reduce == Reduce::mean) share /= Real(count);
         for (Index i = 0; i < count; ++i) lanes.store(out + segment.at(i), share);
       }
     });
@@ -102,4 +102,4 @@ void pool_backward(Batch batch, const float* grad, const float* rows, const floa
   });
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

@@ -1,9 +1,9 @@
 // Moves the channels of dense batches from first to last, or back.
 #include "team.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 
-void swap_axes(Batch batch, const float* in, float* out, Index rows, Index columns) {
+void swap_axes(Batch batch, const Real* in, Real* out, Index rows, Index columns) {
   constexpr Index SIDE = 64;  // a block's two copies stay in L1
   const Index size = rows * columns, across = ceil_div(columns, SIDE), blocks = ceil_div(rows, SIDE) * across;
   expect_output(out, batch.graphs * size);
@@ -24,4 +24,4 @@ void swap_axes(Batch batch, const float* in, float* out, Index rows, Index colum
   });
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

@@ -1,7 +1,9 @@
+#include <cmath>
+
 #include "gelu.h"
 #include "update.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 struct Buffers {
@@ -10,11 +12,11 @@ struct Buffers {
 };
 
 struct Forward : UpdatePlan {
-  const float* x;
+  const Real* x;
   UpdateWeights weights;
   Saved saved;
-  float* out;
-  float eps;
+  Real* out;
+  Real eps;
   Matrix lift_transposed;
 
   void add_lifted(const Group& group, const Tile& tile, const Buffers& buffers) const {
@@ -22,7 +24,7 @@ struct Forward : UpdatePlan {
     gemm(nodes.size(), H, D, ConstMatrix{x + nodes.begin * D, D}, lift_transposed, buffers.lifted);
     for (Index i = 0; i < nodes.size(); ++i) {
       const Matrix column = buffers.hidden.from(0, batch.diagonal[nodes.begin + i] - tile.first);
-      const float* lifted = buffers.lifted[i];
+      const Real* lifted = buffers.lifted[i];
       for (Index h = 0, width = H; h < width; ++h) *column[h] += lifted[h];
     }
   }
@@ -35,14 +37,14 @@ struct Forward : UpdatePlan {
     for (; h + 4 <= width; h += 4)
       G2N2_UNROLLED(i, 4) squares[i] += load(values[h + i]) * load(values[h + i]);
     for (; h < width; ++h) squares[0] += load(values[h]) * load(values[h]);
-    const Vec variance = ((squares[0] + squares[1]) + (squares[2] + squares[3])) / float(width) + eps;
+    const Vec variance = ((squares[0] + squares[1]) + (squares[2] + squares[3])) / Real(width) + eps;
     Vec scale;
-    for (int lane = 0; lane < LANES; ++lane) scale[lane] = 1 / __builtin_sqrtf(variance[lane]);
+    for (int lane = 0; lane < LANES; ++lane) scale[lane] = 1 / std::sqrt(variance[lane]);
 
     const Lanes lanes(count);
-    float* kept = saved.keep ? saved.hidden + first * width : nullptr;
+    Real* kept = saved.keep ? saved.hidden + first * width : nullptr;
     if (kept) lanes.store(saved.statistics + first, scale);
-    const float *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
+    const Real *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
     for (h = 0; h < width; ++h) {
       const Vec normal = load(values[h]) * scale;
       if (kept) lanes.store(kept + h * count, normal);
@@ -57,7 +59,7 @@ struct Forward : UpdatePlan {
     if (shape.has_lift) add_lifted(group, tile, buffers);
     for (Index r = 0; r < tile.count; r += LANES)
       activate(buffers.hidden.from(0, r), tile.first + r, least(LANES, tile.count - r));
-    float* result = out + tile.first * O;
+    Real* result = out + tile.first * O;
     gemm(O, tile.padded, H, ConstMatrix{weights.output, H}, buffers.hidden, buffers.output,
          {{}, {result, tile.count * O}});
     transpose(O, tile.count, buffers.output, {result, O});
@@ -82,8 +84,8 @@ struct Forward : UpdatePlan {
 
 }  // namespace
 
-void update(Batch batch, UpdateShape shape, const float* rows, const float* x, UpdateWeights weights, Saved saved,
-            float* out, float eps) {
+void update(Batch batch, UpdateShape shape, const Real* rows, const Real* x, UpdateWeights weights, Saved saved,
+            Real* out, Real eps) {
   Scratch scratch;
   Forward pass{{scratch, batch, shape, rows, weights}, x, weights, saved, out, eps, {}};
   const Index C = pass.C, H = pass.H, O = pass.O, real = pass.real_rows, allocated = pass.allocated_rows;
@@ -110,4 +112,4 @@ void update(Batch batch, UpdateShape shape, const float* rows, const float* x, U
   });
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

@@ -3,7 +3,7 @@
 
 #include "team.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 
 // Whole graphs, side by side. The cuts depend on the sizes alone, so a backward pass on other threads finds the same.
 struct Group {
@@ -83,8 +83,8 @@ class Planes {
  public:
   Planes(Scratch& scratch, const Groups& groups, Index threads, Index count)
       : own_size_(count * spread_stride(groups.largest_own)),
-        own_(scratch.take(threads * own_size_)),
-        shared_(scratch.take(count * spread_stride(groups.largest_shared))) {}
+        own_(scratch.take<Real>(threads * own_size_)),
+        shared_(scratch.take<Real>(count * spread_stride(groups.largest_shared))) {}
 
   Matrix of(const Group& group, Team team) const {
     return {group.shared ? shared_ : own_ + team.rank * own_size_, spread_stride(group.rows.size())};
@@ -92,7 +92,7 @@ class Planes {
 
  private:
   Index own_size_;
-  float *own_, *shared_;
+  Real *own_, *shared_;
 };
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

@@ -1,12 +1,12 @@
 // The matrix product: a block of the output in registers, a panel of b in L1, and rows of a from L2.
 #include "matrix.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
-constexpr int PANEL_VECTORS = LANES == 16 ? 4 : 2;  // AVX-512 has 32 registers, the others 16
+constexpr int PANEL_VECTORS = REGISTERS / 8;
 constexpr int PANEL_WIDTH = PANEL_VECTORS * LANES;
-constexpr int PANEL_DEPTH = LANES == 16 ? 128 : 256;  // at most 32 KiB of b
+constexpr int PANEL_DEPTH = REGISTERS == 32 ? 128 : 256;  // at most 32 KiB of b
 constexpr int SLAB_ROWS = 512;                        // of a, which then stay in L2
 constexpr int MOST_BLOCK_ROWS = 8;
 constexpr int block_rows(int vectors) { return vectors == PANEL_VECTORS ? 6 : MOST_BLOCK_ROWS; }
@@ -21,7 +21,7 @@ G2N2_INLINE void prefetch_later_rows(const Factor& a, Index rows, Index depth) {
 template <int ROWS, int VECTORS, bool RAGGED>
 void multiply_blocks(Panel& panel, Index blocks) {
   const Lanes tail(panel.width - (VECTORS - 1) * LANES);
-  const auto read = [tail](const float* row, int v) {
+  const auto read = [tail](const Real* row, int v) {
     return RAGGED && v == VECTORS - 1 ? tail.load(row + v * LANES) : load(row + v * LANES);
   };
   for (; blocks > 0; --blocks) {
@@ -31,7 +31,7 @@ void multiply_blocks(Panel& panel, Index blocks) {
     Vec sum[ROWS][VECTORS];
     G2N2_UNROLLED(r, ROWS)
       G2N2_UNROLLED(v, VECTORS) sum[r][v] = Vec{};
-    const float *a = panel.a.data, *b = panel.b.data;
+    const Real *a = panel.a.data, *b = panel.b.data;
     const char* upcoming = panel.upcoming;
     const Index a_row = panel.a.row_stride, a_step = panel.a.column_stride, b_step = panel.b.stride;
     for (Index k = panel.depth; k > 0; --k, a += a_step, b += b_step) {
@@ -46,7 +46,7 @@ void multiply_blocks(Panel& panel, Index blocks) {
     panel.upcoming = upcoming;
     panel.a.data += ROWS * a_row;
 
-    if (const float* addend = panel.addend.data) {
+    if (const Real* addend = panel.addend.data) {
       G2N2_UNROLLED(r, ROWS) {
         G2N2_UNROLLED(v, VECTORS) sum[r][v] += read(addend, v);
         addend += panel.addend.stride;
@@ -58,7 +58,7 @@ void multiply_blocks(Panel& panel, Index blocks) {
         G2N2_UNROLLED(v, VECTORS) sum[r][v] = at_least(sum[r][v], Vec{});
       }
     }
-    float* out = panel.out.data;
+    Real* out = panel.out.data;
     const Index out_step = panel.out.stride;
     G2N2_UNROLLED(r, ROWS) {
       G2N2_UNROLLED(v, VECTORS - RAGGED) store(out + v * LANES, sum[r][v]);
@@ -119,14 +119,14 @@ G2N2_NOINLINE void gemm_by_panels(Panel& panel, Index m, Index upcoming_count) {
   const ConstMatrix b = panel.b, addend = panel.addend;
   const Matrix out = panel.out;
   const bool relu = panel.relu;
-  alignas(64) float packed[PANEL_DEPTH * PANEL_WIDTH];
-  constexpr Index FAR = 32 << 10;  // floats: a matrix this large has probably left the nearest caches
+  alignas(64) Real packed[PANEL_DEPTH * PANEL_WIDTH];
+  constexpr Index FAR = 32 << 10;  // numbers: a matrix this large has probably left the nearest caches
   const bool pack = worth_packing(m, k, b),
              far_a = most(m * a.row_stride, k * a.column_stride) > FAR && n > PANEL_WIDTH / 2;
   panel.fetch_out = m * out.stride > FAR;
   if (upcoming_count > 0) {
     const Index steps = most(1, ceil_div(m, block_rows(PANEL_VECTORS)) * ceil_div(n, PANEL_WIDTH) * k);
-    panel.upcoming_step = least(ceil_div(upcoming_count * sizeof(float), steps), LINE * sizeof(float));
+    panel.upcoming_step = least(ceil_div(upcoming_count * sizeof(Real), steps), LINE * sizeof(Real));
   }
   for (Index row = 0, rows; row < m; row += rows) {
     rows = next_piece(m - row, SLAB_ROWS, 1);
@@ -160,4 +160,4 @@ void run_gemm(Panel& whole, Index m, Index upcoming_count) {
   multiply_panel(whole, m);
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

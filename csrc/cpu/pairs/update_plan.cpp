@@ -1,6 +1,6 @@
 #include "update.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 // Narrow layers need long tiles to hide the calls' overhead, and wide ones to hide the traffic of their weights.
@@ -12,7 +12,7 @@ double row_cost(const UpdateShape& shape) {
   return 2 * terms * c * c + shape.hidden * ((1 + terms) * c + shape.output + 40.0) + 100;
 }
 
-Matrix stack(Scratch& scratch, Index size, const float* upper, const float* lower) {
+Matrix stack(Scratch& scratch, Index size, const Real* upper, const Real* lower) {
   const Matrix both = take_matrix(scratch, 2 * size, size);
   copy_padded(size, size, {upper, size}, both);
   copy_padded(size, size, {lower, size}, both.from(size));
@@ -26,12 +26,12 @@ void center_columns(Index rows, Index columns, Matrix matrix) {
     const Lanes lanes(columns - column);
     Vec sum{};
     for (Index row = 0; row < rows; ++row) sum += lanes.load(matrix[row] + column);
-    const Vec mean = sum / float(rows);
+    const Vec mean = sum / Real(rows);
     for (Index row = 0; row < rows; ++row) lanes.store(matrix[row] + column, lanes.load(matrix[row] + column) - mean);
   }
 }
 
-UpdatePlan::UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const float* rows,
+UpdatePlan::UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const Real* rows,
                        const UpdateWeights& weights)
     : batch(batch),
       shape(shape),
@@ -88,4 +88,4 @@ Range UpdatePlan::diagonal_nodes(const Group& group, const Tile& tile) const {
   return {first_from(tile.first), first_from(tile.first + tile.count)};
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

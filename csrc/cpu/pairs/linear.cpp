@@ -3,7 +3,7 @@
 // Vectors run along the channels. If all tensors are narrow, tiles are transposed and vectors run along the rows.
 #include "team.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 struct Input {
@@ -103,7 +103,7 @@ struct Backward : Map {
     const Index rows = tile.size(), padded = round_up(rows, LANES);
     ConstMatrix masked = grad.from(tile.begin);
     if (activated.data) {
-      const float* mask = activated[tile.begin];
+      const Real* mask = activated[tile.begin];
       for (Index i = 0, count = rows * outputs; i < count; i += LANES) {
         const Lanes lanes(count - i);
         lanes.store(worker.masked.data + i, through_relu(lanes.load(masked.data + i), lanes.load(mask + i)));
@@ -116,13 +116,13 @@ struct Backward : Map {
       transpose(part.width(), rows, worker.grad_joined.from(part.first_column), part.grad.from(tile.begin));
     join(tile, worker.joined);
     add_dots(outputs, inputs + 1, padded, worker.grad_output, worker.joined, worker.grad_weight);
-    for (Index o = 0; o < outputs; ++o) worker.grad_bias[o] += std::exchange(worker.grad_weight[o][inputs], 0.f);
+    for (Index o = 0; o < outputs; ++o) worker.grad_bias[o] += std::exchange(worker.grad_weight[o][inputs], 0);
   }
 };
 
 }  // namespace
 
-void linear(Batch batch, const float* first, const float* second, const float* weight, const float* bias, float* out,
+void linear(Batch batch, const Real* first, const Real* second, const Real* weight, const Real* bias, Real* out,
             Index first_width, Index second_width, Index outputs, bool relu) {
   struct Tiles {
     Matrix joined, output;
@@ -157,9 +157,9 @@ void linear(Batch batch, const float* first, const float* second, const float* w
   });
 }
 
-void linear_backward(Batch batch, const float* grad, const float* first, const float* second, const float* weight,
-                     const float* activated, float* grad_first, float* grad_second, float* grad_weight,
-                     float* grad_bias, Index first_width, Index second_width, Index outputs) {
+void linear_backward(Batch batch, const Real* grad, const Real* first, const Real* second, const Real* weight,
+                     const Real* activated, Real* grad_first, Real* grad_second, Real* grad_weight,
+                     Real* grad_bias, Index first_width, Index second_width, Index outputs) {
   Scratch scratch;
   const Input left{{first, first_width}, {grad_first, first_width}, 0};
   const Input right{{second, second_width}, {grad_second, second_width}, first_width};
@@ -195,4 +195,4 @@ void linear_backward(Batch batch, const float* grad, const float* first, const f
   }
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

@@ -1,6 +1,6 @@
 #include "product.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 namespace {
 
 constexpr Index MOST_LINES = 512;  // of a matrix, transposed at a time
@@ -23,7 +23,7 @@ void for_each_matrix(const Batch& batch, const Group& group, Team crew, Index ch
   }
 }
 
-Matrix transpose_lines(const float* matrix, Index n, Range lines, float* spare) {
+Matrix transpose_lines(const Real* matrix, Index n, Range lines, Real* spare) {
   const Matrix out{spare, spread_stride(lines.size())};
   transpose_padded(lines.size(), n, {matrix + lines.begin * n, n}, out);
   return out;
@@ -37,9 +37,9 @@ Upcoming next_matrix(ConstMatrix planes, Index channel, Index offset, Index n) {
 // One graph's product with vectors along the channels, which needs no transposing. It reads each number of a and b
 // n / 4 times, so it serves only graphs that stay in cache.
 // Its loads jump about, so it fetches the `ahead` numbers that follow each matrix, in order, as it goes.
-void multiply_across_channels(Index n, Index channels, Range vectors, const float* a, const float* b, float* out,
+void multiply_across_channels(Index n, Index channels, Range vectors, const Real* a, const Real* b, Real* out,
                               bool transpose_a, bool transpose_b, Index ahead) {
-  constexpr int ROWS = LANES == 16 ? 4 : 3, COLUMNS = LANES == 16 ? 5 : 3;
+  constexpr int ROWS = REGISTERS == 32 ? 4 : 3, COLUMNS = REGISTERS == 32 ? 5 : 3;
   const Index wide = n * channels;
   const Index a_row = transpose_a ? channels : wide, a_step = transpose_a ? wide : channels;
   const Index b_column = transpose_b ? wide : channels, b_step = transpose_b ? channels : wide;
@@ -55,7 +55,7 @@ void multiply_across_channels(Index n, Index channels, Range vectors, const floa
         Vec sum[ROWS][COLUMNS];
         G2N2_UNROLLED(r, ROWS)
           G2N2_UNROLLED(c, COLUMNS) sum[r][c] = Vec{};
-        const float *from_a = a + channel, *from_b = b + channel;
+        const Real *from_a = a + channel, *from_b = b + channel;
         for (Index k = n; k > 0; --k, from_a += a_step, from_b += b_step) {
           if (fetched < fetch_end) prefetch(a + fetched), prefetch(b + fetched), prefetch(out + fetched), fetched += LINE;
           Vec column[COLUMNS];
@@ -77,13 +77,12 @@ void multiply_across_channels(Index n, Index channels, Range vectors, const floa
 }  // namespace
 
 Index product_spare(const Batch& batch) {
-  Index largest = 0;
-  for (Index graph = 0; graph < batch.graphs; ++graph) largest = most(largest, batch.size(graph));
+  const Index largest = largest_size(batch);
   return largest * spread_stride(least(largest, MOST_LINES));
 }
 
 void multiply_planes(const Batch& batch, const Group& group, Team crew, Index channels, ConstMatrix a, ConstMatrix b,
-                     Matrix out, bool transpose_a, bool transpose_b, float* spare) {
+                     Matrix out, bool transpose_a, bool transpose_b, Real* spare) {
   for_each_matrix(batch, group, crew, channels, [&](Index channel, Index offset, Index n, Range lines) {
     const ConstMatrix left{a[channel] + offset, n}, right{b[channel] + offset, n};
     const Factor factor = transpose_a ? transposed(left) : left;
@@ -99,7 +98,7 @@ void multiply_planes(const Batch& batch, const Group& group, Team crew, Index ch
 
 // Columns k of a and rows k of b meet only each other and `grad`, so a thread can overwrite the ones it has.
 void multiply_planes_backward(const Batch& batch, const Group& group, Team crew, Index channels, ConstMatrix grad,
-                              Matrix a, Matrix b, float* spare) {
+                              Matrix a, Matrix b, Real* spare) {
   for_each_matrix(batch, group, crew, channels, [&](Index channel, Index offset, Index n, Range lines) {
     const ConstMatrix incoming{grad[channel] + offset, n};
     const Matrix left{a[channel] + offset + lines.begin, n}, right{b[channel] + offset, n};
@@ -110,7 +109,7 @@ void multiply_planes_backward(const Batch& batch, const Group& group, Team crew,
   });
 }
 
-void matmul(Batch batch, const float* a, const float* b, float* out, Index channels, bool transpose_a,
+void matmul(Batch batch, const Real* a, const Real* b, Real* out, Index channels, bool transpose_a,
             bool transpose_b) {
   Scratch scratch;
   Groups groups(scratch, batch, 32);
@@ -118,7 +117,7 @@ void matmul(Batch batch, const float* a, const float* b, float* out, Index chann
   groups.plan(scratch, threads);
   const Planes all_planes(scratch, groups, threads, 3 * channels);
   const Index spare_size = transpose_b ? product_spare(batch) : 0;
-  float* spare = scratch.take(threads * spare_size);
+  Real* spare = scratch.take<Real>(threads * spare_size);
   expect_output(out, batch.pairs * channels);
   const Index small = 2 * channels >= LANES ? 40 : 8;  // the largest graph that is multiplied across channels
 
@@ -150,4 +149,4 @@ void matmul(Batch batch, const float* a, const float* b, float* out, Index chann
   });
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

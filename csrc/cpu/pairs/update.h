@@ -9,7 +9,7 @@
 
 #include "product.h"
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 
 struct Tile {
   Index first;   // its first row in the batch
@@ -20,7 +20,7 @@ struct Tile {
 
 class UpdatePlan {
  public:
-  UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const float* rows,
+  UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const Real* rows,
              const UpdateWeights& weights);
 
   const Batch batch;
@@ -50,7 +50,7 @@ class UpdatePlan {
   }
 
   // The rows of a [R, width] tensor that come after this tile.
-  Upcoming after(const Tile& tile, const float* tensor, Index width) const {
+  Upcoming after(const Tile& tile, const Real* tensor, Index width) const {
     const Index next = tile.first + tile.count;
     return {tensor + next * width, least(tile_rows, real_rows - next) * width};
   }
@@ -71,4 +71,4 @@ class UpdatePlan {
 // Subtracts from each column its mean.
 void center_columns(Index rows, Index columns, Matrix matrix);
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD

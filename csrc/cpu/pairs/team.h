@@ -10,7 +10,7 @@
 #include <omp.h>
 #endif
 
-namespace g2n2::G2N2_ISA {
+namespace g2n2::G2N2_BUILD {
 
 struct Range {
   Index begin, end;
@@ -76,7 +76,7 @@ struct Team {
   }
 
   // Zeroes the rows of a fixed-capacity layout from `real` on.
-  void zero_spare(float* rows, Index real, Index allocated, Index width) const {
+  void zero_spare(Real* rows, Index real, Index allocated, Index width) const {
     const Range mine = share((allocated - real) * width, LINE);
     fill_zero(rows + real * width + mine.begin, mine.size());
   }
@@ -110,7 +110,7 @@ auto* per_thread(Scratch& scratch, Index threads, Make make) {
 
 inline Matrix take_matrix(Scratch& scratch, Index rows, Index columns) {
   const Index stride = spread_stride(columns);
-  return {scratch.take(rows * stride), stride};
+  return {scratch.take<Real>(rows * stride), stride};
 }
 
 inline Matrix take_transposed(Scratch& scratch, Index rows, Index columns, ConstMatrix matrix) {
@@ -119,7 +119,13 @@ inline Matrix take_transposed(Scratch& scratch, Index rows, Index columns, Const
   return out;
 }
 
-inline void expect_output(float* start, Index count) { prefer_huge_pages(start, count * sizeof(float)); }
+inline void expect_output(Real* start, Index count) { prefer_huge_pages(start, count * sizeof(Real)); }
+
+inline Index largest_size(const Batch& batch) {
+  Index largest = 0;
+  for (Index graph = 0; graph < batch.graphs; ++graph) largest = most(largest, batch.size(graph));
+  return largest;
+}
 
 // The graph that holds a real node.
 inline Index graph_of(const Batch& batch, Index node) {
@@ -148,4 +154,4 @@ inline Range share_nodes(const Batch& batch, Team team, double extra) {
   });
 }
 
-}  // namespace g2n2::G2N2_ISA
+}  // namespace g2n2::G2N2_BUILD
