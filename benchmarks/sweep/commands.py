@@ -1,5 +1,6 @@
 """Each command in a new process, beside a process that only imports the libraries that the command needs."""
 
+import os
 import random
 import subprocess
 import sys
@@ -13,22 +14,30 @@ from g2n2_ext.ged.generate import molecule_like
 
 GRAPHS = {"tiny": 10, "usual": 200, "10×usual": 2000}
 REPEATS = 2  # of the runs whose difference is the start-up
+WITH_BYTECODE = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package has
 FIGURES = "matplotlib.figure, matplotlib.backends.backend_agg"
 OPTIMISER = "torch._dynamo"  # which making any torch optimiser imports
+GRADIENTS = "torch.fx.experimental.symbolic_shapes"  # which torch.autograd.grad imports
 # What each imports besides typer and torch, and its arguments. DATA is a folder of COUNT generated graphs.
 COMMANDS = {
     "info": ("", ""),
     "train": (f"rich.progress, {FIGURES}, {OPTIMISER}", "DATA/tu --epochs 1 --out DATA/run --overwrite"),
     "predict": ("rich.progress", "DATA/run DATA/tu"),
-    "bench": ("rich.table", "--sizes COUNTx10 --node-width 4 --pair-width 4 --baselines none --seconds 0"),
+    "bench": (
+        f"rich.table, {GRADIENTS}",
+        "--sizes COUNTx10 --node-width 4 --pair-width 4 --baselines none --seconds 0",
+    ),
     "wl": ("networkx", "DATA/graphs.g6"),
     "grammar show": ("lark", "L3"),
     "grammar reduce": ("lark", "L3"),
     "grammar eval": ("lark, networkx", "tr(A^3)/6 DATA/graphs.g6"),
     "grammar witness": ("lark, networkx", "DATA/graphs.g6 --pair 0 1"),
     "ged compare": ("networkx", "DATA/first.g6 DATA/second.g6"),
-    "ged train": ("networkx, torch_geometric", "DATA/graphs.g6 --graphs 10 --steps 1 --out DATA/gnome.pt --overwrite"),
-    "ged search": ("networkx, torch_geometric", "DATA/first.g6 DATA/graphs.g6 --model DATA/gnome.pt"),
+    "ged train": (
+        "networkx, scipy.sparse, scipy.stats, torch_geometric",
+        "DATA/graphs.g6 --graphs 10 --steps 1 --out DATA/gnome.pt --overwrite",
+    ),
+    "ged search": ("networkx, scipy.sparse, torch_geometric", "DATA/first.g6 DATA/graphs.g6 --model DATA/gnome.pt"),
 }
 
 
@@ -49,7 +58,7 @@ def write_inputs(folder: Path, count: int, rng: random.Random) -> None:
 
 def seconds_of(*arguments: str) -> float:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=WITH_BYTECODE)
     if done.returncode:
         raise ValueError(f"{' '.join(arguments)} failed: {done.stderr.strip().splitlines()[-1]}")
     return time.perf_counter() - start

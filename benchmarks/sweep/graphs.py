@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from g2n2_ext.ged.generate import molecule_like, plant_edits
 from g2n2_ext.nn import GNOME
 
 MOST_COMPARED = 6  # graphs on the second side of an all-pairs call
-EXACT_EDIT_NODES = 5  # networkx takes seconds a pair from about 8
+EXACT_EDIT_NODES = 5  # networkx takes seconds a pair from about 8. Tiny batches get two more
 
 
 def solver_case(dropin: bool) -> Callable[[Cell], Case]:
@@ -65,18 +66,20 @@ def gnome_case(cell: Cell) -> Case:
     from torch_geometric.data import Data
 
     given = Inputs(cell)
-    model, edges = GNOME(given.D, 2 + given.C, 3, 2 + given.C, head_channels=4 * given.C + 8), given.edge_index()
+    model = GNOME(given.D, 2 + given.C, 3, 2 + given.C, head_channels=4 * given.C + 8)
+    sides = [given, Inputs(dataclasses.replace(cell, sizes=tuple(size + 1 for size in cell.sizes[::-1])))]
+    edges = [side.edge_index() for side in sides]
 
     def batches(inputs: Sequence[Tensor]) -> list[Data]:
-        return [Data(x, edges, ptr=given.layout.ptr) for x in inputs]
+        return [Data(x, ends, ptr=side.layout.ptr) for x, ends, side in zip(inputs, edges, sides, strict=True)]
 
     def looped(model: GNOME, *inputs: Tensor) -> Tensor:
         h1, h2 = (model.embed(batch)[0] for batch in batches(inputs))
-        return looped_distances(h1, cell.sizes, h2, cell.sizes, all_pairs=False)
+        return looped_distances(h1, cell.sizes, h2, sides[1].cell.sizes, all_pairs=False)
 
     calls = {"ours": lambda model, *inputs: model(*batches(inputs)), "cdist and scipy": looped}
     forms = {name: module_form(lambda: copy.deepcopy(model), call) for name, call in calls.items()}
-    return given.case([given.nodes(), given.nodes()], forms, kinked=True)
+    return given.case([side.nodes() for side in sides], forms, kinked=True)
 
 
 def exact_case(cell: Cell, steps: dict[str, Callable[[], Any]], answer: Callable[[Any], Any]) -> Case:
@@ -119,9 +122,9 @@ def wl_case(k: int) -> Callable[[Cell], Case]:
         graphs, rng = molecules(cell), random.Random(0)
         graphs += [plant_edits(graph, 0, rng)[0] for graph in graphs[::2]]  # copies, which must be refined to the end
         peer = {"numpy": lambda: refine_pairs(graphs)}
-        if k == 1:  # networkx needs to be told how many rounds; it gets the fewest that give the right answer
+        if k == 1:  # networkx needs to be told how many rounds; it gets its default of 3, or more if that is wrong
             classes = len(set(wl.classes(graphs, 1)))
-            rounds = next((r for r in range(1, max(cell.sizes)) if len(set(hashes(graphs, r))) == classes), 1)
+            rounds = next(r for r in itertools.count(3) if len(set(hashes(graphs, r))) == classes)
             peer = {"networkx": lambda: hashes(graphs, rounds)}
         return exact_case(cell, {"ours": lambda: wl.classes(graphs, k)} | peer, wl.confused_pairs)
 
@@ -129,7 +132,8 @@ def wl_case(k: int) -> Callable[[Cell], Case]:
 
 
 def edit_distance_case(cell: Cell) -> Case:
-    cell = dataclasses.replace(cell, sizes=tuple(min(size, EXACT_EDIT_NODES) for size in cell.sizes))
+    limit = EXACT_EDIT_NODES + 2 * (len(cell.sizes) < 10)
+    cell = dataclasses.replace(cell, sizes=tuple(min(size, limit) for size in cell.sizes))
     gs = molecules(cell)
     hs = molecules(dataclasses.replace(cell, seed=cell.seed + 1))
     steps = {

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -122,6 +123,7 @@ def compile_peers() -> None:
     torch.fx.experimental._config.use_duck_shape = False  # or widths that happen to be equal would compile again
     torch._dynamo.config.force_parameter_static_shapes = False
     torch._dynamo.config.recompile_limit = 64
+    logging.getLogger("torch._inductor.codecache").setLevel(logging.ERROR)  # it warns of entries that it cannot load
     for training in (True, False):
         problem = LayerProblem(Workload("", "", (17, 21) * 16, 24, 20), CPU, "float32", training)
         problem.contenders(DYNAMIC[:1])[-1].prepare()()

@@ -12,7 +12,7 @@ from g2n2_ext import PairLayout
 from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.baselines import Index
 from g2n2_ext.bench.machine import PRECISIONS, autocast
-from g2n2_ext.bench.measure import Step, relative_error
+from g2n2_ext.bench.measure import Step, rounding_error
 
 CPU = torch.device("cpu")
 MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
@@ -53,7 +53,7 @@ class Inputs:
         dtype, names = PRECISIONS[self.cell.precision], [name for name in forms if suits(name, self.cell)]
         upstream: list[Tensor] = []
 
-        def prepare(name: str, dtype: torch.dtype = dtype) -> Step:
+        def prepare(name: str, dtype: torch.dtype = dtype, inputs: Sequence[Tensor] = inputs) -> Step:
             function, parameters = forms[name](dtype)
             leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
             seeds: list[Tensor] = []
@@ -73,7 +73,8 @@ class Inputs:
 
         expected = [tensor.detach() for tensor in prepare(names[1], torch.float64)()]
         floor = 100 * torch.finfo(dtype).eps
-        tolerance = max(4 * relative_error(prepare(names[1])(), expected), floor**0.5 if kinked else floor)
+        error = rounding_error(lambda moved: prepare(names[1], dtype, moved)(), [t.to(dtype) for t in inputs], expected)
+        tolerance = max(4 * error, floor**0.5 if kinked else floor)
         contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
         return Case(self.cell.feature.name, str(self.cell), CPU, contenders, expected, tolerance)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from g2n2_ext import PairLayout, dropin, linear_assignment, matching_cdist, matching_distance
@@ -41,6 +40,11 @@ def _total(cost: Tensor, pairs: Iterable[Sequence[Any]]) -> list[Tensor]:
         is_full = len(rows) == len(set(rows.tolist())) == len(set(cols.tolist())) == min(matrix.shape)
         totals.append(matrix[rows, cols].sum() if is_full else math.nan)
     return [torch.tensor(totals, dtype=torch.float64)]
+
+
+@functools.cache
+def _scipy_solver() -> Callable[[Any], Any]:
+    return importlib.import_module("scipy.optimize").linear_sum_assignment  # slow to import, and layers do without
 
 
 def _missing(package: str) -> str | None:
@@ -102,14 +106,14 @@ class SolverWorkload:
             ours("ours, check=False", lambda: linear_assignment(cost, check=False).columns, capturable=True),
             ours("ours, copied to the CPU", lambda: linear_assignment(cost.cpu()).columns.to(device)),
             looped("ours, drop-in", dropin.linear_sum_assignment, True),
-            looped("scipy", linear_sum_assignment, False),
+            looped("scipy", _scipy_solver(), False),
             *map(cpu_peer, ["lapcpp", "laprust"]),
             Contender("torch-linear-assignment", gpu_peer, from_columns, skip=_missing("torch_linear_assignment")),
         ]
         contenders = [contender for contender in known if contender.name in self.contenders(device.type)]
         # The GPU peer computes in float32, and is allowed its rounding.
         tolerance = 100 * torch.finfo(host.dtype).eps
-        expected = from_pairs(map(linear_sum_assignment, matrices))
+        expected = from_pairs(map(_scipy_solver(), matrices))
         return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, expected, tolerance)
 
 
@@ -168,7 +172,7 @@ def scipy_distance(a: Tensor, b: Tensor) -> Tensor:
     larger, smaller = (a, b) if len(a) >= len(b) else (b, a)
     deletions = larger.norm(dim=1, keepdim=True).expand(-1, len(larger) - len(smaller))
     cost = torch.cat([torch.cdist(larger, smaller), deletions], 1)
-    return cost[linear_sum_assignment(cost.detach().cpu().numpy())].sum()
+    return cost[_scipy_solver()(cost.detach().cpu().numpy())].sum()
 
 
 Workload = SolverWorkload | MatchingWorkload

@@ -1,5 +1,6 @@
 """A workload's contenders: our layers and the baselines, forward and backward, on the same weights and inputs."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index, Weights
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
-from g2n2_ext.bench.measure import Step, relative_error
+from g2n2_ext.bench.measure import Step, rounding_error
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
@@ -95,9 +96,16 @@ class LayerProblem:
 
     def case(self, names: Sequence[str] = BASELINES) -> Case:
         """An answer is right within 4× plain PyTorch's error at this precision, both against float64."""
-        exact, plain = (self._baseline(self.leanest, dtype) for dtype in (torch.float64, self.dtype))
+        exact = self._baseline(self.leanest, torch.float64)
         expected = exact.answer(exact.prepare()())
-        error = relative_error(plain.answer(plain.prepare()()), expected)
+
+        def run_plain(inputs: State) -> Sequence[Tensor]:
+            moved = copy.copy(self)
+            moved.inputs = list(inputs)
+            plain = moved._baseline(self.leanest, self.dtype)
+            return plain.answer(plain.prepare()())
+
+        error = rounding_error(run_plain, self.inputs, expected)
         if error > 1:
             raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
         # The order of long sums is free. Rounding may also flip a ReLU, which costs the root of its size.

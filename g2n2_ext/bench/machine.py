@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import math
 import platform
 import re
 from collections.abc import Iterator
@@ -52,8 +53,9 @@ def peak_flops(device: torch.device, precision: str) -> float:
     if device.type == "cpu" and torch.backends.mkldnn.is_available():  # MKL leaves half of an AMD core idle
         blocked = matrix.to_mkldnn()
         products.append(lambda: torch.ops.aten.mkldnn_linear(blocked, blocked))
+    enough = 0 if device.type == "cpu" else math.inf  # one call fills a sample there
     with use_precision(precision):  # the best of several tries, since other work only ever slows one down
-        return 2 * size**3 / min(time_step(product, device, 0).seconds for product in products * 3)
+        return 2 * size**3 / min(time_step(product, device, 0, enough).seconds for product in products * 5)
 
 
 def describe_machine() -> dict[str, str]:

@@ -15,6 +15,7 @@ Step = Callable[[], Any]
 
 MIN_SAMPLES = 5
 SAMPLE_SECONDS = 5e-3  # long enough to hide the clock and the wait for the device
+FEW_NUMBERS, LUCKY_TRIES = 8, 3
 
 
 class Timing(NamedTuple):
@@ -88,6 +89,21 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+def rounding_error(
+    run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], expected: Sequence[Tensor]
+) -> float:
+    """The `relative_error` of `run(inputs)`, which is plain PyTorch at the precision under test.
+
+    Where a result has only a few numbers, luck decides its error. Then this is the worst of several tries, on inputs
+    that differ by an ulp.
+    """
+    errors = [relative_error(run(inputs), expected)]
+    for _ in range(LUCKY_TRIES if min(exact.numel() for exact in expected) < FEW_NUMBERS else 0):
+        moved = [tensor.nextafter(torch.randn_like(tensor).sign() * math.inf) for tensor in inputs]
+        errors.append(relative_error(run(moved), expected))
+    return max(errors)
 
 
 def relative_error(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

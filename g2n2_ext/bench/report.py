@@ -16,7 +16,7 @@ from g2n2_ext.bench.harness import MODES, Comparison, Measurement
 from g2n2_ext.bench.machine import describe_machine
 from g2n2_ext.train.files import write_json
 
-LOG_WIDTH = 200  # in a file or a pipe, rich would squeeze tables into 80 columns
+LOG_WIDTH = 400  # in a file or a pipe, rich would squeeze tables into 80 columns
 
 
 def print_table(comparison: Comparison) -> None:

@@ -1,5 +1,8 @@
 """Rounds of local search on the pairs whose bounds have not met."""
 
+import itertools
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from g2n2_ext.ged.problem import EditProblems
 from g2n2_ext.ged.starts import Starts, Structure
 
 STARTS_A_ROUND = 16
+MOST_ENUMERATED = 7  # nodes
 ROUND_ENTRIES = 2**22  # large graphs get shorter rounds
 BATCH_ENTRIES = {"cpu": 2**18, "cuda": 2**25}  # a few tensors should stay in a CPU's cache; a GPU wants few launches
 FLOAT32_COST_RATIO = 100  # beyond it, float32 sums hide the cheapest edit
@@ -46,11 +50,18 @@ def refine(
     if not starts or not len(unproven()):
         return upper, best
 
+    batch = max(1, BATCH_ENTRIES.get(device.type, BATCH_ENTRIES["cpu"]) // objective.left[0].numel())
+    if size <= MOST_ENUMERATED and math.factorial(size) <= starts:  # trying every permutation is quicker
+        every = torch.tensor(list(itertools.permutations(range(size))), device=device)
+        for pair in unproven().split(max(1, batch // len(every))):
+            each = problems.cost(pair.repeat_interleave(len(every)), every.repeat(len(pair), 1))
+            keep_better(pair, every[each.view(len(pair), -1).argmin(1)])
+        return upper, best
+
     structure = Structure(problems, dtype)
     generator = torch.Generator().manual_seed(seed)
     steps = min(30, max(4, 2 * size // 5))
     round_length = min(STARTS_A_ROUND, max(1, ROUND_ENTRIES // size**2))
-    batch = max(1, BATCH_ENTRIES.get(device.type, BATCH_ENTRIES["cpu"]) // objective.left[0].numel())
     for first in range(0, starts, round_length):
         if not len(active := unproven()):
             break

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from g2n2_ext.grammar.derivation import growing_sides, operand_sizes, sentence_of, sentences
 from g2n2_ext.grammar.evaluation import batch_of, evaluate_all
@@ -30,6 +29,7 @@ from g2n2_ext.grammar.rules import Grammar, as_grammar
 if TYPE_CHECKING:
     import networkx as nx
 
+LARGEST_DENSE = 4096  # entries of a basis
 PRIME = 1_048_573  # below 2²⁰, so that float64 adds up 2¹³ products exactly
 MAX_NODES = 128
 MAX_NODES_WITH_MATRICES = 32  # a matrix variable's span has up to n² dimensions, and closing it costs up to n⁸
@@ -142,8 +142,11 @@ class _Span:
             rest = _modulo(rest - np.outer(rest[:, pivot], row))
             yield int(places[0])
         if len(self.pivots) > self.sparse.shape[0]:  # most of the work comes once the rows are indicators
-            self.indicators = self.echelon.sum(axis=0).max() <= 1
-            self.sparse = csr_array(self.echelon) if self.indicators else self.echelon
+            self.indicators, self.sparse = self.echelon.sum(axis=0).max() <= 1, self.echelon
+            if self.indicators and self.echelon.size > LARGEST_DENSE:
+                from scipy.sparse import csr_array  # which takes longer to import than a small search does
+
+                self.sparse = csr_array(self.echelon)
 
 
 def _close(grammar: Grammar, spans: dict[Expression, _Span], both: _BothGraphs) -> Expression | None:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.data import Encoding
-from g2n2_ext.grammar import GrammarModel, parse_grammar
 from g2n2_ext.nn import G2N2, PPGN
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.files import load_checkpoint, save_checkpoint
 from g2n2_ext.train.settings import Settings
 
 FORMAT, VERSION = "g2n2 train", 2
+MODEL = "model.pt"  # a checkpoint's name in a run's folder
 WRITING_SHARE = 0.05  # of the run's time, at most
 
 
@@ -25,6 +25,8 @@ def build_model(settings: Settings, encoding: Encoding) -> PairModel:
     """A new model on the CPU, whose weights depend on the seed alone."""
     build: Callable[..., PairModel] = PPGN if settings.model == "ppgn" else G2N2
     if settings.grammar is not None:
+        from g2n2_ext.grammar import GrammarModel, parse_grammar
+
         build = functools.partial(GrammarModel, parse_grammar(settings.grammar))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)

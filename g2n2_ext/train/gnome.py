@@ -8,7 +8,6 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-import scipy.stats
 import torch
 from torch import Tensor
 
@@ -148,10 +147,12 @@ def score(predicted: Tensor, true: Tensor, k: int = 10) -> dict[str, float]:
 
     Precision is the share of the k graphs predicted nearest that are no farther than the true k-th nearest.
     """
+    from scipy.stats import rankdata  # half a second to import, which a search need not pay
+
     predicted, true = predicted.detach().cpu().double(), true.cpu().double()
     k, error = min(k, true.shape[1]), predicted - true
     hits = true.gather(1, predicted.argsort(stable=True)[:, :k]) <= true.kthvalue(k, keepdim=True).values
-    ranks = (torch.from_numpy(scipy.stats.rankdata(side.numpy(), axis=1)) for side in (predicted, true))
+    ranks = (torch.from_numpy(rankdata(side.numpy(), axis=1)) for side in (predicted, true))
     ours, theirs = (rank - rank.mean(1, keepdim=True) for rank in ranks)
     return {
         "rmse": float(error.square().mean().sqrt()),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from g2n2_ext.data import Graphs, split_graphs
-from g2n2_ext.train.checkpoint import Checkpoint
+from g2n2_ext.train.checkpoint import MODEL, Checkpoint
 from g2n2_ext.train.files import write_json
 from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
 from g2n2_ext.train.plots import learning_curve, save_figure
@@ -16,7 +16,7 @@ from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.task import Task
 
-MODEL, METRICS, CURVE = "model.pt", "metrics.json", "learning_curve.png"
+METRICS, CURVE = "metrics.json", "learning_curve.png"
 
 
 def default_folder(name: str, reuse: bool) -> Path:

@@ -13,7 +13,6 @@ from rich.progress import track
 from g2n2_ext.data import Graphs, read_tu
 from g2n2_ext.data.qm9 import MOLECULES, convert_molecules, qm9_rows, read_molecules
 from g2n2_ext.data.tu import fetch_tu
-from g2n2_ext.train.cycles import cycle_counting
 from g2n2_ext.train.files import write_atomically
 
 
@@ -24,6 +23,8 @@ def load_graphs(source: str, root: Path | None = None) -> Graphs:
     """
     root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "g2n2")
     if source == "cycles":  # before paths: `--out cycles` must not change what the name means
+        from g2n2_ext.train.cycles import cycle_counting  # only this source needs networkx
+
         return cycle_counting()
     if source.lower() == "qm9":
         return read_molecules(cached_qm9(root))

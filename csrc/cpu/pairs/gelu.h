@@ -42,17 +42,25 @@ constexpr Vec PIECE_COEFFICIENTS[6] = {
      -8.6528541e-07, 0},
 };
 
-G2N2_INLINE Gelu gelu(Vec x) {
-  const Vec size = size_up_to(x, 6);
-  const Bits piece = Bits(size * (3.25f - 0.125f * size) + ROUNDER);
-  const auto look_up = [piece](Vec table) -> Vec { return _mm512_maskz_permutexvar_ps(0xffff, __m512i(piece), table); };
-  const Vec offset = size - look_up(PIECE_MIDDLES);
-  Vec derivative = look_up(PIECE_COEFFICIENTS[5]), tail = derivative * offset + look_up(PIECE_COEFFICIENTS[4]);
-  G2N2_UNROLLED(step, 4) {
-    derivative = derivative * offset + tail;
-    tail = tail * offset + look_up(PIECE_COEFFICIENTS[3 - step]);
+// Several vectors take each step in turn: one alone is a long chain that leaves the processor waiting.
+template <int COUNT>
+G2N2_INLINE void gelu(const Vec (&x)[COUNT], Gelu (&out)[COUNT]) {
+  Vec size[COUNT], offset[COUNT], derivative[COUNT], tail[COUNT];
+  Bits piece[COUNT];
+  const auto look_up = [&](Vec table, int i) -> Vec { return _mm512_maskz_permutexvar_ps(-1, __m512i(piece[i]), table); };
+  G2N2_UNROLLED(i, COUNT) size[i] = size_up_to(x[i], 6);
+  G2N2_UNROLLED(i, COUNT) piece[i] = Bits(size[i] * (3.25f - 0.125f * size[i]) + ROUNDER);
+  G2N2_UNROLLED(i, COUNT) offset[i] = size[i] - look_up(PIECE_MIDDLES, i);
+  G2N2_UNROLLED(i, COUNT) {
+    derivative[i] = look_up(PIECE_COEFFICIENTS[5], i);
+    tail[i] = derivative[i] * offset[i] + look_up(PIECE_COEFFICIENTS[4], i);
   }
-  return gelu_from_tail(x, size, tail, tail + size * derivative);
+  G2N2_UNROLLED(step, 4)
+    G2N2_UNROLLED(i, COUNT) {
+      derivative[i] = derivative[i] * offset[i] + tail[i];
+      tail[i] = tail[i] * offset[i] + look_up(PIECE_COEFFICIENTS[3 - step], i);
+    }
+  G2N2_UNROLLED(i, COUNT) out[i] = gelu_from_tail(x[i], size[i], tail[i], tail[i] + size[i] * derivative[i]);
 }
 
 #else
@@ -89,10 +97,13 @@ G2N2_INLINE Vec exp2(Vec x) {
   return Vec(Bits(polynomial(POWER, x - (rounded - ROUNDER))) + (Bits(rounded) << FRACTION_BITS));
 }
 
-G2N2_INLINE Gelu gelu(Vec x) {
-  const Vec size = size_up_to(x, 9), bell = exp2(size * size * Real(-0.7213475204444817));
-  const Vec ratio = polynomial(RATIO, 1 / (1 + SQUEEZE * size) - CENTRE);
-  return gelu_from_tail(x, size, bell * ratio, bell * (ratio - Real(0.3989422804014327) * size));
+template <int COUNT>
+G2N2_INLINE void gelu(const Vec (&x)[COUNT], Gelu (&out)[COUNT]) {
+  G2N2_UNROLLED(i, COUNT) {
+    const Vec size = size_up_to(x[i], 9), bell = exp2(size * size * Real(-0.7213475204444817));
+    const Vec ratio = polynomial(RATIO, 1 / (1 + SQUEEZE * size) - CENTRE);
+    out[i] = gelu_from_tail(x[i], size, bell * ratio, bell * (ratio - Real(0.3989422804014327) * size));
+  }
 }
 
 #endif

@@ -1,6 +1,7 @@
 // One vector of float32 or float64 numbers, as wide as the instruction set allows, and what plain C++ lacks.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 #include <utility>
 
@@ -93,6 +94,17 @@ G2N2_INLINE Vec at_most(Vec value, Vec bound) { return G2N2_X86_OP(_mm512_maskz_
 #else
 G2N2_INLINE Vec at_least(Vec value, Vec bound) { return bound > value ? bound : value; }
 G2N2_INLINE Vec at_most(Vec value, Vec bound) { return bound < value ? bound : value; }
+#endif
+
+#if defined(__AVX512F__)
+G2N2_INLINE Vec root(Vec value) { return G2N2_X86_OP(_mm512_maskz_sqrt)(-1, value); }
+#elif defined(__AVX2__)
+G2N2_INLINE Vec root(Vec value) { return G2N2_X86_OP(_mm256_sqrt)(value); }
+#else
+G2N2_INLINE Vec root(Vec value) {
+  for (int lane = 0; lane < LANES; ++lane) value[lane] = std::sqrt(value[lane]);
+  return value;
+}
 #endif
 
 template <int... I>

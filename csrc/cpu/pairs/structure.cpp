@@ -1,6 +1,4 @@
 // Each graph's transpose, and the distances between its nodes.
-#include <cmath>
-
 #include "team.h"
 
 namespace g2n2::G2N2_BUILD {
@@ -67,13 +65,12 @@ void distances(Batch batch, const Real* pos, Real* out, Index dimensions) {
     for_each_node(batch, share_nodes(batch, team, 8), [&](const NodeRow& row) {
       const ConstMatrix others = positions.of(row);
       for (Index j = 0; j < row.size; j += LANES) {
-        Vec squared{}, length;
+        Vec squared{};
         for (Index d = 0; d < dimensions; ++d) {
           const Vec gap = pos[row.node * dimensions + d] - load(others[d] + j);
           squared += gap * gap;
         }
-        for (int lane = 0; lane < LANES; ++lane) length[lane] = std::sqrt(squared[lane]);
-        Lanes(row.size - j).store(out + row.first_pair + j, length);
+        Lanes(row.size - j).store(out + row.first_pair + j, root(squared));
       }
     });
     team.zero_spare(out, batch.real_pairs(), batch.pairs, 1);

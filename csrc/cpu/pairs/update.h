@@ -18,6 +18,28 @@ struct Tile {
   Index padded;  // the count, rounded up to whole vectors
 };
 
+// COUNT vectors of a tile's rows, of which only the last may be partly filled, and their saved values.
+template <int COUNT>
+struct Strip {
+  Index first, offset;  // its first row in the batch, and in the tile
+  Index last_count;
+  Lanes last_lanes{last_count};
+
+  // Vector i of hidden channel h, in Saved.hidden. With one channel, the place in Saved.statistics.
+  Index place(int i, Index h, Index channels) const {
+    return (first + i * LANES) * channels + h * (i < COUNT - 1 ? LANES : last_count);
+  }
+  G2N2_INLINE Vec read(const Real* from, int i) const { return i < COUNT - 1 ? load(from) : last_lanes.load(from); }
+  G2N2_INLINE void write(Real* to, int i, Vec value) const { i < COUNT - 1 ? store(to, value) : last_lanes.store(to, value); }
+};
+
+template <int COUNT = REGISTERS / 8, class Visit>
+void for_each_strip(const Tile& tile, Visit visit, Index offset = 0) {
+  for (; tile.padded - offset >= COUNT * LANES; offset += COUNT * LANES)
+    visit(Strip<COUNT>{tile.first + offset, offset, least(LANES, tile.count - offset - (COUNT - 1) * LANES)});
+  if constexpr (COUNT > 1) for_each_strip<COUNT - 1>(tile, visit, offset);
+}
+
 class UpdatePlan {
  public:
   UpdatePlan(Scratch& scratch, const Batch& batch, const UpdateShape& shape, const Real* rows,

@@ -62,28 +62,33 @@ struct Backward : UpdatePlan {
     gemm(m, round_up(n, LANES), tile.count, left, right_rows, total, {total, upcoming});
   }
 
-  // Takes the gradient of one vector of rows back through GELU and LayerNorm, and recomputes the GELU's values.
-  G2N2_NOINLINE void activate_backward(Matrix gradient, Matrix activated, Matrix norm_sums, Index first,
-                                       Index count) const {
+  // Takes a strip's gradient back through GELU and LayerNorm, and recomputes the GELU's values.
+  template <int COUNT>
+  G2N2_NOINLINE void activate_backward(const Strip<COUNT> strip, Matrix gradient, Matrix activated,
+                                       Matrix norm_sums) const {
     const Index width = H;
-    const Lanes lanes(count);
-    const Real *kept = saved.hidden + first * width, *norm_scale = weights.norm_scale,
-                *norm_shift = weights.norm_shift;
-    Vec overlap{};
+    const Real *kept = saved.hidden, *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
+    const auto normal = [&](int i, Index h) { return strip.read(kept + strip.place(i, h, width), i); };
+    Vec overlap[COUNT] = {};
     for (Index h = 0; h < width; ++h) {
-      const Vec normal = lanes.load(kept + h * count);
-      const Gelu activation = gelu(normal * norm_scale[h] + norm_shift[h]);
-      const Vec grad_shift = load(gradient[h]) * activation.slope, grad_normal = grad_shift * norm_scale[h];
-      store(activated[h], activation.value);
-      store(gradient[h], grad_normal);
-      store(norm_sums[h], load(norm_sums[h]) + grad_shift * normal);
-      store(norm_sums[h] + LANES, load(norm_sums[h] + LANES) + grad_shift);
-      overlap += grad_normal * normal;
+      const Real gain = norm_scale[h], shift = norm_shift[h];
+      Vec inputs[COUNT], for_scale = load(norm_sums[h]), for_shift = load(norm_sums[h] + LANES);
+      Gelu activations[COUNT];
+      G2N2_UNROLLED(i, COUNT) inputs[i] = normal(i, h) * gain + shift;
+      gelu(inputs, activations);
+      G2N2_UNROLLED(i, COUNT) {
+        const Vec grad_shift = load(gradient[h] + i * LANES) * activations[i].slope, part = grad_shift * normal(i, h);
+        store(activated[h] + i * LANES, activations[i].value);
+        store(gradient[h] + i * LANES, grad_shift * gain);
+        for_scale += part, for_shift += grad_shift, overlap[i] += part * gain;
+      }
+      store(norm_sums[h], for_scale), store(norm_sums[h] + LANES, for_shift);
     }
-    overlap /= Real(width);
-    const Vec scale = lanes.load(saved.statistics + first);
-    for (Index h = 0; h < width; ++h)
-      store(gradient[h], (load(gradient[h]) - overlap * lanes.load(kept + h * count)) * scale);
+    Vec scale[COUNT];
+    G2N2_UNROLLED(i, COUNT) overlap[i] /= Real(width), scale[i] = strip.read(saved.statistics + strip.place(i, 0, 1), i);
+    for (Index h = width - 1; h >= 0; --h)  // the last rows are still in L1
+      G2N2_UNROLLED(i, COUNT)
+        store(gradient[h] + i * LANES, (load(gradient[h] + i * LANES) - overlap[i] * normal(i, h)) * scale[i]);
   }
 
   void lift_backward(const Group& group, const Tile& tile, const Worker& worker) const {
@@ -109,10 +114,9 @@ struct Backward : UpdatePlan {
     const Matrix grad_output = worker.joined, grad_hidden = worker.grad_hidden;
     transpose_padded(tile.count, O, incoming, grad_output);
     gemm(H, tile.padded, O, output_transposed, grad_output, grad_hidden);
-    for (Index r = 0; r < tile.count; r += LANES) {
-      activate_backward(grad_hidden.from(0, r), worker.activated.from(0, r), sums.norm, tile.first + r,
-                        least(LANES, tile.count - r));
-    }
+    for_each_strip(tile, [&](auto strip) {
+      activate_backward(strip, grad_hidden.from(0, strip.offset), worker.activated.from(0, strip.offset), sums.norm);
+    });
     add_gradient(sums.output, H, O, tile, worker.activated, grad_output, incoming, worker);
     if (shape.has_lift) lift_backward(group, tile, worker);
 

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "gelu.h"
 #include "update.h"
 
@@ -29,26 +27,35 @@ struct Forward : UpdatePlan {
     }
   }
 
-  // LayerNorm and GELU in place, on the `count` rows of one vector.
-  G2N2_NOINLINE void activate(Matrix values, Index first, Index count) const {
+  // LayerNorm and GELU in place.
+  template <int COUNT>
+  G2N2_NOINLINE void activate(const Strip<COUNT> strip, Matrix values) const {
     const Index width = H;
-    Vec squares[4] = {};
-    Index h = 0;
-    for (; h + 4 <= width; h += 4)
-      G2N2_UNROLLED(i, 4) squares[i] += load(values[h + i]) * load(values[h + i]);
-    for (; h < width; ++h) squares[0] += load(values[h]) * load(values[h]);
-    const Vec variance = ((squares[0] + squares[1]) + (squares[2] + squares[3])) / Real(width) + eps;
-    Vec scale;
-    for (int lane = 0; lane < LANES; ++lane) scale[lane] = 1 / std::sqrt(variance[lane]);
+    Vec scale[COUNT] = {};
+    for (Index band = 0; band < width; band += 32) {  // short sums round less
+      Vec squares[COUNT] = {};
+      for (Index h = band; h < least(band + 32, width); ++h)
+        G2N2_UNROLLED(i, COUNT) squares[i] += load(values[h] + i * LANES) * load(values[h] + i * LANES);
+      G2N2_UNROLLED(i, COUNT) scale[i] += squares[i];
+    }
+    Real* kept = saved.keep ? saved.hidden : nullptr;
+    G2N2_UNROLLED(i, COUNT) {
+      scale[i] = 1 / root(scale[i] / Real(width) + eps);
+      if (kept) strip.write(saved.statistics + strip.place(i, 0, 1), i, scale[i]);
+    }
 
-    const Lanes lanes(count);
-    Real* kept = saved.keep ? saved.hidden + first * width : nullptr;
-    if (kept) lanes.store(saved.statistics + first, scale);
     const Real *norm_scale = weights.norm_scale, *norm_shift = weights.norm_shift;
-    for (h = 0; h < width; ++h) {
-      const Vec normal = load(values[h]) * scale;
-      if (kept) lanes.store(kept + h * count, normal);
-      store(values[h], gelu(normal * norm_scale[h] + norm_shift[h]).value);
+    for (Index h = 0; h < width; ++h) {
+      const Real gain = norm_scale[h], shift = norm_shift[h];
+      Vec inputs[COUNT];
+      Gelu activations[COUNT];
+      G2N2_UNROLLED(i, COUNT) {
+        const Vec normal = load(values[h] + i * LANES) * scale[i];
+        if (kept) strip.write(kept + strip.place(i, h, width), i, normal);
+        inputs[i] = normal * gain + shift;
+      }
+      gelu(inputs, activations);
+      G2N2_UNROLLED(i, COUNT) store(values[h] + i * LANES, activations[i].value);
     }
   }
 
@@ -57,8 +64,7 @@ struct Forward : UpdatePlan {
     const Upcoming kept = saved.keep ? Upcoming{saved.hidden + tile.first * H, tile.count * H} : Upcoming{};
     gemm(H, tile.padded, joined, hidden, buffers.joined, buffers.hidden, {{}, kept});
     if (shape.has_lift) add_lifted(group, tile, buffers);
-    for (Index r = 0; r < tile.count; r += LANES)
-      activate(buffers.hidden.from(0, r), tile.first + r, least(LANES, tile.count - r));
+    for_each_strip(tile, [&](auto strip) { activate(strip, buffers.hidden.from(0, strip.offset)); });
     Real* result = out + tile.first * O;
     gemm(O, tile.padded, H, ConstMatrix{weights.output, H}, buffers.hidden, buffers.output,
          {{}, {result, tile.count * O}});
