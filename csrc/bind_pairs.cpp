@@ -79,6 +79,7 @@ void bind_pairs(py::module_& module) {
   BIND(transpose_pairs);
   BIND(distances);
   BIND(distances_backward);
+  BIND(activate);
   BIND(pool);
   BIND(pool_backward);
   BIND(update);

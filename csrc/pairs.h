@@ -58,6 +58,8 @@ G2N2_DECLARE_PER_BUILD(
   void transpose_pairs(Batch, const Real* in, Real* out, Index channels);
   void distances(Batch, const Real* pos, Real* out, Index dimensions);
   void distances_backward(Batch, const Real* grad, const Real* found, const Real* pos, Real* out, Index dimensions);
+  // The GELU of `in`, or with `grad` the gradient of `in`.
+  void activate(Batch, const Real* in, const Real* grad, Real* out, Index count);
   void pool(Batch, const Real* rows, Real* out, Index channels, bool of_pairs, Reduce);
   void pool_backward(Batch, const Real* grad, const Real* rows, const Real* pooled, Real* out, Index channels,
                      bool of_pairs, Reduce);

@@ -202,7 +202,7 @@ class PairLayout:
             pairs = (
                 zeros.index_add_(0, places, self.mask_pairs(pairs))
                 if self.padded
-                else zeros.index_put_((places,), pairs)
+                else zeros.index_copy_(0, places, pairs)
             )
         return pairs.reshape(graphs, size, size, channels).permute(0, 3, 1, 2)
 

@@ -1,6 +1,5 @@
 """A linear map on pairs, with its bias and ReLU."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -68,6 +67,7 @@ def _launch(rows: Tensor, inputs: int, outputs: int, precision: str) -> tuple[tu
 def linear(
     first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, layout: PairLayout, relu: bool
 ) -> Tensor:
+    weight = weight.flatten(1)
     (num_rows, width), (outputs, joined) = first.shape, weight.shape
     out = first.new_empty(num_rows, outputs)
     if num_rows:
@@ -83,10 +83,11 @@ def linear(
 def linear_backward(
     grad: Tensor, first: Tensor, second: Tensor | None, weight: Tensor, activated: Tensor | None, layout: PairLayout
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    shape, weight = weight.shape, weight.flatten(1)
     (num_rows, width), (outputs, joined) = first.shape, weight.shape
     grad_first, grad_second = first.new_empty(first.shape), None if second is None else second.new_empty(second.shape)
     if not num_rows:
-        return grad_first, grad_second, torch.zeros_like(weight), weight.new_zeros(outputs)
+        return grad_first, grad_second, weight.new_zeros(shape), weight.new_zeros(outputs)
     sums = WeightGradients({"weight": weight, "bias": weight[:, 0]}, first, layout.num_graphs, (outputs, width))
     ((prepared,), precision), rights = prepare([weight], first), []
     for rows, out, column in ((first, grad_first, 0), (second, grad_second, width)):
@@ -101,4 +102,4 @@ def linear_backward(
             rights.append((rows, sums.into("weight", rows.shape[1], column)))
     sums.add(layout.pair_ptr, grad, rights, column_sums="bias")
     found = sums.finish()
-    return grad_first, grad_second, found["weight"], found["bias"]
+    return grad_first, grad_second, found["weight"].view(shape), found["bias"]

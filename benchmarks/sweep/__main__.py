@@ -50,13 +50,14 @@ def cells(
 def growth(seed: Seed = None, only: Only = None, seconds: Seconds = 0.06) -> None:
     """Compare ten times the graphs with the usual batch, and watch memory over a thousand steps."""
     seed = announce(seed)
+    # First, while the process has no freed memory that could hide a leak.
+    peaks = {kind.__name__: resident_over_steps(kind, seed) for kind in (G2N2, PPGN)}
     found = sorted((tenfold(feature, seed, seconds) for feature in chosen(only)), key=lambda row: -max(row[1:]))
     rows = [
         {"": cell.feature.name, "input": str(cell), "time": f"{time:.1f}×", "memory": f"{memory:.1f}×"}
         | {"target": "missed" * (max(time, memory) > MOST_GROWTH)}
         for cell, time, memory in found
     ]
-    peaks = {kind.__name__: resident_over_steps(kind, seed) for kind in (G2N2, PPGN)}
     notes = [
         f"{name}, peak MiB by quarter of 1,000 steps: {', '.join(f'{p:.0f}' for p in each)}"
         for name, each in peaks.items()

@@ -79,16 +79,17 @@ def draw_sizes(shape: str, rng: random.Random) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def widest(pairs: int) -> float:
+    return min(USUAL_MAX_WIDTH, (MOST_WORK / pairs) ** 0.5, MOST_NUMBERS / pairs)
+
+
 def draw_widths(shape: str, pairs: int, rng: random.Random) -> tuple[int, int]:
     """A pair and a node width, each evenly spread on a log scale."""
 
     def between(low: float, high: float) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(max(low, high)))))
 
-    if shape == "wide":
-        pair_width = between(USUAL_MAX_WIDTH + 1, MAX_WIDTH)
-    else:
-        pair_width = between(1, min(USUAL_MAX_WIDTH, (MOST_WORK / pairs) ** 0.5, MOST_NUMBERS / pairs))
+    pair_width = between(USUAL_MAX_WIDTH + 1, MAX_WIDTH) if shape == "wide" else between(1, widest(pairs))
     return pair_width, between(max(1, pair_width / 4), min(2 * pair_width, (MOST_MIXING_WEIGHTS / pair_width) ** 0.5))
 
 

@@ -6,7 +6,7 @@ import random
 import psutil
 import torch
 
-from benchmarks.sweep.cells import Cell, Feature, draw_cells, draw_sizes
+from benchmarks.sweep.cells import Cell, Feature, draw_cells, draw_sizes, widest
 from benchmarks.sweep.tensors import CPU, Inputs
 from g2n2_ext.bench.measure import peak_memory, time_step
 from g2n2_ext.nn import G2N2, PPGN
@@ -17,6 +17,8 @@ ROUNDS = 3  # the two sizes take turns, so that a slow spell of the machine hits
 def tenfold(feature: Feature, seed: int, seconds: float) -> tuple[Cell, float, float]:
     """A cell of ten times the usual graphs, and its time and memory over those of the usual ones."""
     large = next(cell for cell in draw_cells(feature, seed) if cell.shape == "10×usual")
+    width = int(widest(large.pairs))  # which leaves the caches first
+    large = dataclasses.replace(large, pair_width=width, node_width=width)
     usual = dataclasses.replace(large, sizes=large.sizes[: len(large.sizes) // 10])
     steps = [feature.case(cell).contenders[0].prepare() for cell in (usual, large)]
     rounds = [[time_step(step, CPU, seconds).seconds for step in steps] for _ in range(ROUNDS)]

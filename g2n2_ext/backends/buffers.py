@@ -31,23 +31,21 @@ _clock = itertools.count()
 
 def new_result(like: Tensor, *shape: int) -> Tensor:
     """`like.new_empty(shape)`."""
-    if type(like) not in ORDINARY_TYPES or not like.is_cpu:
-        return like.new_empty(shape)
-    size = math.prod(shape) * like.itemsize
-    if not SMALLEST <= size <= MOST_IDLE / HEADROOM or not are_ordinary(()):
-        return like.new_empty(shape)
+    size = math.prod(shape) * like.itemsize if type(like) in ORDINARY_TYPES else 0  # others may have symbolic sizes
+    if size < SMALLEST or size > MOST_IDLE / HEADROOM or not like.is_cpu:
+        return like.new_empty(*shape)
+    if torch.are_deterministic_algorithms_enabled() or not are_ordinary(()):  # torch fills, or counts, new memory
+        return like.new_empty(*shape)
     block = _take(size)
     lent = block.memory[:size]  # lives as long as the tensor's storage
     weakref.finalize(lent, _give_back, block).atexit = False
     # Not a view, which autograd would not let a caller change in place.
-    result = like.new_empty(0).set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
-    filled = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
-    return result.fill_(math.nan) if filled else result
+    return like.new_empty(0).set_(torch.from_numpy(lent).untyped_storage()).resize_(shape)
 
 
 def _take(size: int) -> _Block:
     for stamp, block in reversed(_idle.copy().items()):  # the latest is the likeliest to be in cache
-        if size <= block.size <= LOOSEST_FIT * size and _idle.pop(stamp, None):
+        if size <= block.size <= LOOSEST_FIT * size and _idle.pop(stamp, None) is not None:
             return block
     memory = torch.empty(int(HEADROOM * size), dtype=torch.uint8, device="cpu").numpy()
     return _Block(memory, len(memory))

@@ -112,7 +112,10 @@ class Kernels(Primitives, Protocol):
     def linear(
         self, first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, layout: PairLayout, relu: bool
     ) -> Tensor:
-        """`[first, second] weightᵀ + bias` on pairs, `[P, O]`, through a ReLU that passes NaN on if `relu`."""
+        """`[first, second] weightᵀ + bias` on pairs, `[P, O]`, through a ReLU that passes NaN on if `relu`.
+
+        `weight` may have further dimensions of size 1, as a 1×1 convolution's does.
+        """
 
     def linear_backward(
         self,

@@ -14,7 +14,7 @@ _BUILDS = {torch.float32: C.float32, torch.float64: C.float64}
 
 def _batch(layout: PairLayout) -> tuple[int, ...]:
     indices = addresses(torch.int64, layout.ptr, layout.pair_ptr, layout.diagonal)
-    return *indices, layout.num_graphs, layout.num_nodes, layout.num_pairs, torch.get_num_threads()
+    return *indices, layout.ptr.numel() - 1, layout.batch.numel(), layout.source.numel(), torch.get_num_threads()
 
 
 def _update_shape(rows: Tensor, weights: UpdateWeights, of_pairs: bool) -> tuple[int, ...]:
@@ -78,6 +78,12 @@ class CpuKernels:
     def distances_backward(self, grad: Tensor, distances: Tensor, pos: Tensor, layout: PairLayout) -> Tensor:
         out = torch.empty_like(pos)
         self._run("distances_backward", layout, (grad, distances, pos, out), pos.shape[1])
+        return out
+
+    def activate(self, features: Tensor, grad: Tensor | None, layout: PairLayout) -> Tensor:
+        """The GELU, or given its gradient, that of `features`."""
+        out = new_result(features, *features.shape)
+        self._run("activate", layout, (features, grad, out), features.numel())
         return out
 
     def pool(self, rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:

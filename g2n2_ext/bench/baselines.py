@@ -70,13 +70,15 @@ def pair_mlp(w: Weights, pairs: Tensor, product: Tensor, x: Tensor, diagonal: Te
 
 def g2n2_packed(w: Weights, index: Index, x: Tensor, pairs: Tensor, mlp: Callable = pair_mlp) -> tuple[Tensor, ...]:
     """Per-pair work on the real pairs only; padding only for the two matrix products."""
-    out = mlp(w, pairs, product_padded(*_projections(w, pairs, 3, 4), index), x, index.diagonal)
+    left, right = _projections(w, pairs, 3, 4)
+    out = mlp(w, pairs, product_padded(left, right, index), x, index.diagonal)
     return _node_update(w, matvec_padded(out, x, index)), out
 
 
 def g2n2_looped(w: Weights, index: Index, x: Tensor, pairs: Tensor, mlp: Callable = pair_mlp) -> tuple[Tensor, ...]:
     """No padding at all: the two matrix products run graph by graph."""
-    out = mlp(w, pairs, product_looped(*_projections(w, pairs, 3, 4), index), x, index.diagonal)
+    left, right = _projections(w, pairs, 3, 4)
+    out = mlp(w, pairs, product_looped(left, right, index), x, index.diagonal)
     return _node_update(w, matvec_looped(out, x, index)), out
 
 

@@ -1,5 +1,6 @@
 """The PPGN block with its authors' constructor and call signature."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
@@ -49,12 +50,17 @@ class RegularBlock(nn.PPGNLayer):
         return with_channels(out, layout, last=inputs.stride(1) == 1 and not inputs.is_contiguous())
 
 
+@functools.lru_cache(maxsize=1)  # a model's blocks all ask for the same one
+def _equal_on_cpu(graphs: int, size: int) -> PairLayout:
+    return PairLayout.from_sizes(torch.full((graphs,), size, device="cpu"))
+
+
 def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
     """It neither waits for the device nor stops a compilation or a capture."""
     if size > MAX_NODES or graphs * size * size > MAX_PAIRS:
         raise ValueError(f"inputs is past the limit of {MAX_NODES:,} nodes in a graph or {MAX_PAIRS:,} pairs")
     if device.type == "cpu" and are_ordinary(()):
-        return PairLayout.from_sizes(torch.full((graphs,), size, device=device))
+        return _equal_on_cpu(graphs, size)
     ptr, node = torch.arange(graphs + 1, device=device) * size, torch.arange(graphs * size, device=device)
     source = node.int()[:, None].repeat(1, size).flatten()
     return PairLayout(ptr, ptr * size, node // size, node * size + node % size, source, size, False)

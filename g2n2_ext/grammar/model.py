@@ -77,7 +77,7 @@ class GrammarModel(PairModel):
         yield joined()
         for depth, layer in enumerate(self.layers):
             if depth:
-                values = {key: self._between_layers(value) for key, value in values.items()}
+                values = {key: self._between_layers(value, layout) for key, value in values.items()}
             values = layer(values | fixed, layout)
             yield joined()
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from g2n2_ext.indexing import take_rows
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn.fusion import check_widths
+from g2n2_ext.ops.activation import gelu
 from g2n2_ext.ops.plan import check_layout
 from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
@@ -195,12 +196,13 @@ class PairModel(nn.Module):
         yield x, pairs
         for depth, layer in enumerate(self.layers):
             if depth:
-                x, pairs = None if x is None else self._between_layers(x), self._between_layers(pairs)
+                x = None if x is None else self._between_layers(x, layout)
+                pairs = self._between_layers(pairs, layout)
             x, pairs = (None, layer(pairs, layout)) if x is None else layer(x, pairs, layout)
             yield x, pairs
 
-    def _between_layers(self, features: Tensor) -> Tensor:
-        features = F.gelu(features) if self.activation else features
+    def _between_layers(self, features: Tensor, layout: PairLayout) -> Tensor:
+        features = gelu(features, layout) if self.activation else features
         return F.dropout(features, self.dropout) if self.dropout and self.training else features
 
 

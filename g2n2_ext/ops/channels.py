@@ -7,11 +7,14 @@ from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import cpu_backend
 from g2n2_ext.ops.registry import PairOp
 
+SMALLEST_SWAP = 2**13  # numbers; below it, the call costs more than the copy
+
 
 def with_channels(dense: Tensor, layout: PairLayout, last: bool) -> Tensor:
     """`dense`, which has a matrix per graph of `layout`, contiguous with its channels last or else first."""
     wanted, other = (torch.channels_last, torch.contiguous_format)[:: 1 if last else -1]
-    worth_it = dense.is_contiguous(memory_format=other) and not dense.is_contiguous(memory_format=wanted)
+    swaps = dense.is_contiguous(memory_format=other) and not dense.is_contiguous(memory_format=wanted)
+    worth_it = swaps and (torch.compiler.is_compiling() or dense.numel() >= SMALLEST_SWAP)
     if not (worth_it and (backend := cpu_backend(dense))):
         return dense.contiguous(memory_format=wanted)
     blocks = dense.flatten(2) if last else dense.flatten(2).mT

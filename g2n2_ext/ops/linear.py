@@ -20,7 +20,7 @@ def pair_linear(
     outputs, inputs = free_size("weight", weight), pairs.shape[1] + (0 if joined is None else joined.shape[1])
     free_size("bias", bias, dims=1)
     plan.check_weights(("weight", "bias"), (weight, bias), ((outputs, inputs), (outputs,)))
-    if plan.backend == "reference":
+    if plan.prefers_library(inputs, outputs):
         return _composed(layout, pairs, joined, weight, bias, relu)
     features = plan.feature(pairs), None if joined is None else plan.feature(joined)
     op = LINEAR_RELU if relu else LINEAR
@@ -31,7 +31,7 @@ def _composed(
     layout: PairLayout, first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, relu: bool
 ) -> Tensor:
     out = F.linear(layout.mask_pairs(first if second is None else torch.cat([first, second], 1)), weight, bias)
-    return layout.mask_pairs(out.relu() if relu else out)
+    return layout.mask_pairs(out.relu_() if relu else out)
 
 
 def _run_backward(

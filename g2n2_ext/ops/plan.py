@@ -10,6 +10,9 @@ from g2n2_ext.backends import FLOATS, backend_name
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
 
+WIDE_IN_BFLOAT16 = 64
+_HAS_BFLOAT16_PRODUCTS = torch.cpu._is_avx512_bf16_supported()
+
 
 class Plan:
     """How one call runs. Building it checks the features against the layout and each other.
@@ -69,6 +72,11 @@ class Plan:
                 raise ValueError(f"{prefix}{name} is on {weight.device}, but {self._lead_name} is on {self._device}")
             if weight.dtype != self._lead_dtype:
                 self._check_dtype(prefix + name, weight)
+
+    def prefers_library(self, inputs: int, outputs: int) -> bool:
+        """Whether to leave a linear map to torch: wide products in native bfloat16 beat our float32 ones."""
+        on_vectors = self.dtype == torch.bfloat16 and self.backend in INSTRUCTION_SETS and _HAS_BFLOAT16_PRODUCTS
+        return self.backend == "reference" or (on_vectors and min(inputs, outputs) >= WIDE_IN_BFLOAT16)
 
     def feature(self, tensor: Tensor) -> Tensor:
         """In the dtype that the back end computes in."""

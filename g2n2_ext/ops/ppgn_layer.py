@@ -23,18 +23,18 @@ def ppgn_layer(pairs: Tensor, layout: PairLayout, weights: Sequence[Tensor]) -> 
     inputs, outputs = pairs.shape[1], weights[0].shape[0]
     mlp = (outputs, inputs, 1, 1), (outputs,), (outputs, outputs, 1, 1), (outputs,)
     plan.check_weights(_WEIGHTS, weights, (*mlp, *mlp, (outputs, inputs + outputs, 1, 1), (outputs,)))
-    if plan.backend == "reference":
+    if plan.prefers_library(outputs, outputs):
         return _composed(layout, pairs, *weights)
     tensors = [plan.feature(pairs), *plan.weights(weights)]
     return plan.result(LAYER(plan.backend, layout, *tensors, needs_backward(tensors))[0])
 
 
 def _maps(weights: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    return [(weights[k].flatten(1), weights[k + 1]) for k in range(0, len(_WEIGHTS), 2)]
+    return [(weights[k], weights[k + 1]) for k in range(0, len(_WEIGHTS), 2)]
 
 
 def _composed(layout: PairLayout, pairs: Tensor, *rest: Any) -> Tensor:
-    *maps, skip = _maps(rest)
+    *maps, skip = [(weight.flatten(1), bias) for weight, bias in _maps(rest)]
     left, right = (
         pair_linear(pair_linear(pairs, layout, *inner, relu=True), layout, *outer, relu=True)
         for inner, outer in (maps[:2], maps[2:])
@@ -47,7 +47,7 @@ def _run(kernels: Kernels, layout: PairLayout, pairs: Tensor, *rest: Any) -> tup
     for inner, outer in (maps[:2], maps[2:]):
         hidden.append(kernels.linear(pairs, None, *inner, layout, True))
         factors.append(kernels.linear(hidden[-1] if keep else hidden.pop(), None, *outer, layout, True))
-    product = kernels.matmul(*factors, layout, False, False)
+    product = kernels.matmul(factors[0], factors[1], layout, False, False)
     kept = [*hidden, *factors, product] if keep else [pairs.new_empty(0) for _ in range(5)]
     del factors
     return kernels.linear(pairs, product, *skip, layout, False), *kept
@@ -59,8 +59,7 @@ def _fake(layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _run_backward(kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Tensor) -> list[Tensor]:
-    hidden, factors, product, pairs, weights = rest[:2], rest[2:4], rest[4], rest[5], rest[6:]
-    maps = [weight for weight, _ in _maps(weights)]
+    hidden, factors, product, pairs, maps = rest[:2], rest[2:4], rest[4], rest[5], rest[6::2]
     grad_pairs, grad_product, *for_skip = kernels.linear_backward(grad, pairs, product, maps[4], None, layout)
     assert grad_product is not None
     products = (grad_product, factors[1], layout, False, True), (factors[0], grad_product, layout, True, False)
@@ -73,7 +72,7 @@ def _run_backward(kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Ten
         grad, _, *for_inner = kernels.linear_backward(grad, pairs, None, inner, hidden[side], layout)
         grad_pairs += grad
         found += for_inner + for_outer
-    return [grad_pairs, *[part.view(weight.shape) for part, weight in zip(found + for_skip, weights, strict=True)]]
+    return [grad_pairs, *found, *for_skip]
 
 
 _INPUTS = ", ".join(f"Tensor {name}" for name in ("pairs", *_WEIGHTS))

@@ -98,7 +98,8 @@ class PairOp:
         torch.library.register_autograd(self.overload, gradients, setup_context=setup_context, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
         function: Any = type(f"g2n2_ext_{self._name}", (torch.autograd.Function,), methods)
-        self._with_graph = super(torch.autograd.Function, function).apply  # the rest of `apply` is for torch.func
+        # Function.apply itself only adds support for torch.func.
+        self._with_graph = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def needs_backward(arguments: Sequence[Any]) -> bool:

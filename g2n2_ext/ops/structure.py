@@ -46,7 +46,7 @@ def pair_diag(x: Tensor, layout: PairLayout) -> Tensor:
     layout.check_nodes("x", x)
     pairs = x.new_zeros(layout.num_pairs, x.shape[1])
     if not layout.padded:
-        return pairs.index_put_((layout.diagonal,), x)
+        return pairs.index_copy_(0, layout.diagonal, x)
     # Only spare nodes share a row, and they add zero, so the order of the sum does not matter.
     return pairs.index_add_(0, layout.diagonal, layout.mask_nodes(x))
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 import g2n2_ext as ext
+from g2n2_ext.ops.activation import gelu
 from tests import formulas
 
 
@@ -137,6 +139,7 @@ EACH_OP = {
     "diag": DIAG,
     "transpose": transpose(3),
     "distances": distances(3),
+    "gelu": Case(lambda layout, x: gelu(layout.mask_nodes(x), layout), lambda sizes, x: F.gelu(x), [("N", 7)], "N"),
 }
 
 MORE_WIDTHS = {
@@ -144,6 +147,8 @@ MORE_WIDTHS = {
     "matmul-35": matmul(35),
     "matvec-1-1": matvec(1, 1),
     "aggregate-7": aggregate(7, 7, 3),
+    "pool-1-max": pool(1, "graph", "max"),
+    "pool-5-mean": pool(5, "node", "mean"),
     "transpose-1": transpose(1),
     "transpose-19": transpose(19),
     "distances-1": distances(1),

@@ -14,7 +14,15 @@ from tests.targets import Target, assert_matches, outputs_and_gradients
 
 SIZES = [3, 0, 1, 6, 2, 0]
 EVERY_CASE = cases.EACH_OP | cases.MORE_WIDTHS
-CPU_PATHS = ["matvec-1-1", "aggregate-7", "transpose-1", "transpose-19", "distances"]  # that large graphs reach
+CPU_PATHS = [
+    "pool-1-max",
+    "pool-5-mean",
+    "matvec-1-1",
+    "aggregate-7",
+    "transpose-1",
+    "transpose-19",
+    "distances",
+]  # that large graphs reach
 each_op = pytest.mark.parametrize("case", cases.EACH_OP.values(), ids=cases.EACH_OP)
 
 
@@ -158,7 +166,7 @@ def test_opcheck(device):
             outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
         outputs_and_gradients(lambda *inputs: layer(*inputs, layout), [target.randn(5, 2), target.randn(13, 3)])
         outputs_and_gradients(partial(ext.nn.PPGNLayer(3, 2).to(device), layout=layout), [target.randn(13, 3)])
-    assert len(recorded.calls) == (20 if device.type == "cpu" else 17)
+    assert len(recorded.calls) == (22 if device.type == "cpu" else 17)
     for op, args in recorded.calls.items():
         differentiable = "backward" not in op.name()
         args = [

@@ -29,6 +29,10 @@ struct Strip {
   Index place(int i, Index h, Index channels) const {
     return (first + i * LANES) * channels + h * (i < COUNT - 1 ? LANES : last_count);
   }
+  // Called for each channel h, this fetches the saved values of the strip after this one.
+  G2N2_INLINE void fetch_next(const Real* kept, Index h, Index channels) const {
+    for (int at = 0; at < COUNT * LANES; at += LINE) prefetch(kept + (first + COUNT * LANES) * channels + h * COUNT * LANES + at);
+  }
   G2N2_INLINE Vec read(const Real* from, int i) const { return i < COUNT - 1 ? load(from) : last_lanes.load(from); }
   G2N2_INLINE void write(Real* to, int i, Vec value) const { i < COUNT - 1 ? store(to, value) : last_lanes.store(to, value); }
 };

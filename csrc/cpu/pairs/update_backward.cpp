@@ -75,6 +75,7 @@ struct Backward : UpdatePlan {
       Vec inputs[COUNT], for_scale = load(norm_sums[h]), for_shift = load(norm_sums[h] + LANES);
       Gelu activations[COUNT];
       G2N2_UNROLLED(i, COUNT) inputs[i] = normal(i, h) * gain + shift;
+      strip.fetch_next(kept, h, width);
       gelu(inputs, activations);
       G2N2_UNROLLED(i, COUNT) {
         const Vec grad_shift = load(gradient[h] + i * LANES) * activations[i].slope, part = grad_shift * normal(i, h);
@@ -126,7 +127,7 @@ struct Backward : UpdatePlan {
                  after(tile, grad, O));
 
     const Matrix grad_direct = worker.activated;
-    gemm(direct, tile.padded, H, hidden_transposed, grad_hidden, grad_direct, {{}, after(tile, saved.hidden, H)});
+    gemm(direct, tile.padded, H, hidden_transposed, grad_hidden, grad_direct);
     if (shape.has_product) {
       gemm(C, tile.padded, H, hidden_transposed.from(direct), grad_hidden, planes.from(2 * C, tile.offset),
            {{}, {waiting(tile).data, tile.count * C}});

@@ -54,6 +54,7 @@ struct Forward : UpdatePlan {
         if (kept) strip.write(kept + strip.place(i, h, width), i, normal);
         inputs[i] = normal * gain + shift;
       }
+      if (kept) strip.fetch_next(kept, h, width);
       gelu(inputs, activations);
       G2N2_UNROLLED(i, COUNT) store(values[h] + i * LANES, activations[i].value);
     }
@@ -61,8 +62,7 @@ struct Forward : UpdatePlan {
 
   void run_tile(const Group& group, const Tile& tile, ConstMatrix product_planes, const Buffers& buffers) const {
     join(tile, product_planes, buffers.projected, buffers.joined);
-    const Upcoming kept = saved.keep ? Upcoming{saved.hidden + tile.first * H, tile.count * H} : Upcoming{};
-    gemm(H, tile.padded, joined, hidden, buffers.joined, buffers.hidden, {{}, kept});
+    gemm(H, tile.padded, joined, hidden, buffers.joined, buffers.hidden);
     if (shape.has_lift) add_lifted(group, tile, buffers);
     for_each_strip(tile, [&](auto strip) { activate(strip, buffers.hidden.from(0, strip.offset)); });
     Real* result = out + tile.first * O;
