@@ -27,7 +27,7 @@ app = typer.Typer(add_completion=False)
 
 
 def needs(workload: Workload) -> dict[str, tuple[int, int]]:
-    """Each kernel's multiply-adds in matrix products, without recomputation, and the numbers that it reads and writes."""
+    """Each kernel's multiply-adds in products, without recomputation, and the numbers that it reads and writes."""
     c, d, nodes, pairs = workload.pair_width, workload.node_width, sum(workload.sizes), workload.pairs
     update = 20 * c * c * pairs + c * sum(n**3 for n in workload.sizes) + 4 * c * d * nodes
     aggregate, node_update = c * d * (pairs + d * nodes), 8 * d * d * nodes

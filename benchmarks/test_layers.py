@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from g2n2_ext.bench.harness import skip_reason
-from g2n2_ext.bench.layers import BASELINES, PLAIN, LayerProblem
+from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.machine import PRECISIONS, use_precision
 from g2n2_ext.bench.measure import capture, peak_memory, relative_error, synchronize
+from g2n2_ext.bench.plain import BASELINES, PLAIN
 from g2n2_ext.bench.workloads import WORKLOADS
 
 SETTINGS = [("cpu", "float32"), *(("cuda", precision) for precision in PRECISIONS if torch.cuda.is_available())]

@@ -1,6 +1,5 @@
 """The Triton back end: `g2n2_ext.backends.contract.Kernels` for float32, bfloat16 and float16."""
 
-from g2n2_ext.backends.reference import swap_axes
 from g2n2_ext.kernels.linears import linear, linear_backward
 from g2n2_ext.kernels.messages import aggregate, aggregate_backward, matvec, matvec_grad_pairs, matvec_grad_x
 from g2n2_ext.kernels.pooling import pool, pool_backward
@@ -18,7 +17,6 @@ __all__ = [
     "matvec_grad_x",
     "pool",
     "pool_backward",
-    "swap_axes",
     "update",
     "update_backward",
 ]

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from g2n2_ext.bench import Case, Contender, compare
 from g2n2_ext.bench import print_table as print_comparison
 from g2n2_ext.bench.baselines import Index, ppgn_dense
-from g2n2_ext.bench.layers import BASELINES, PlainLayer
 from g2n2_ext.bench.measure import Step, relative_error, time_step
+from g2n2_ext.bench.plain import BASELINES, PlainLayer
 from g2n2_ext.cli import run_app
 from g2n2_ext.cli.train import DeviceOption, RootOption
 from g2n2_ext.data import split_graphs

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.sweep.cells import Cell, Feature, draw_cells, draw_sizes, widest
 from benchmarks.sweep.tensors import CPU, Inputs
+from benchmarks.sweep.timing import chosen
 from g2n2_ext.bench.measure import peak_memory, time_step
 from g2n2_ext.nn import G2N2, PPGN
 
@@ -30,8 +31,9 @@ def resident_over_steps(kind: type[G2N2 | PPGN], seed: int, steps: int = 1000) -
     """The process's peak MiB in each quarter of that many training steps, each on a batch of new sizes."""
     rng, model = random.Random(seed), kind(4, 16, 2, 1)
     optimizer, process, peaks = torch.optim.Adam(model.parameters(), fused=True), psutil.Process(), [0.0] * 4
+    cell = next(draw_cells(chosen([kind.__name__])[0], seed))
     for step in range(steps):
-        given = Inputs(Cell(Feature("", "layer", None), "usual", draw_sizes("usual", rng), 16, 4, True, step))
+        given = Inputs(dataclasses.replace(cell, sizes=draw_sizes("usual", rng), node_width=4))
         optimizer.zero_grad()
         model(given.nodes(), given.edge_index(), None, given.layout.batch).square().mean().backward()
         optimizer.step()

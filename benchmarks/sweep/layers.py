@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from benchmarks.sweep.cells import SHAPES, Cell, Feature
 from benchmarks.sweep.tensors import CPU, Inputs, module_form, suits
 from g2n2_ext.bench import Case
-from g2n2_ext.bench.layers import DYNAMIC, LayerProblem, PlainLayer
+from g2n2_ext.bench.layers import LayerProblem
+from g2n2_ext.bench.plain import DYNAMIC, PlainLayer
 from g2n2_ext.bench.workloads import Workload
 from g2n2_ext.grammar import GrammarLayer, GrammarModel
 from g2n2_ext.nn import G2N2, PPGN, G2N2Layer

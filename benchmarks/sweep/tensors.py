@@ -12,7 +12,7 @@ from g2n2_ext import PairLayout
 from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.baselines import Index
 from g2n2_ext.bench.machine import PRECISIONS, autocast
-from g2n2_ext.bench.measure import Step, rounding_error
+from g2n2_ext.bench.measure import Step, allowed_error, rounding_error
 
 CPU = torch.device("cpu")
 MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
@@ -45,11 +45,7 @@ class Inputs:
         return torch.cat([edges, edges.flip(0)], 1)
 
     def case(self, inputs: Sequence[Tensor], forms: Mapping[str, Form], kinked: bool = False) -> Case:
-        """The first form is ours, and the first peer that suits the cell gives the float64 answer.
-
-        As in `g2n2 bench`, an answer is right within 4× that peer's error, and `kinked` functions, in which rounding
-        can flip a ReLU or a maximum, are allowed the root of the usual floor.
-        """
+        """The first form is ours. The first peer that suits the cell gives the float64 answer and the tolerance."""
         dtype, names = PRECISIONS[self.cell.precision], [name for name in forms if suits(name, self.cell)]
         upstream: list[Tensor] = []
 
@@ -72,9 +68,8 @@ class Inputs:
             return step
 
         expected = [tensor.detach() for tensor in prepare(names[1], torch.float64)()]
-        floor = 100 * torch.finfo(dtype).eps
         error = rounding_error(lambda moved: prepare(names[1], dtype, moved)(), [t.to(dtype) for t in inputs], expected)
-        tolerance = max(4 * error, floor**0.5 if kinked else floor)
+        tolerance = allowed_error(error, dtype, kinked)
         contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
         return Case(self.cell.feature.name, str(self.cell), CPU, contenders, expected, tolerance)
 

@@ -66,9 +66,6 @@ class Primitives(Protocol):
     def matvec_grad_x(self, grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
         """out[j,d] = Σ_i,c grad[i,c,d] pairs[i,j,c], `[N, D]`."""
 
-    def swap_axes(self, blocks: Tensor, layout: PairLayout) -> Tensor:
-        """`[B, R, S]` to a contiguous `[B, S, R]`."""
-
     def pool(self, rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:
         """Pairs to `[N, 2C]` (entry (i, i), then the rest of matrix row i reduced), or else nodes to `[B, D]`.
 

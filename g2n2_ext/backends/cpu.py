@@ -29,7 +29,7 @@ def _width(tensor: Tensor | None) -> int:
 
 
 class CpuKernels:
-    """`contract.Kernels` and a few more, on one instruction set, a value of `native.INSTRUCTION_SETS`."""
+    """`contract.Kernels`, and those of the CPU-only ops, on a value of `native.INSTRUCTION_SETS`."""
 
     def __init__(self, isa: int) -> None:
         self.isa = isa
@@ -60,6 +60,7 @@ class CpuKernels:
         return out
 
     def swap_axes(self, blocks: Tensor, layout: PairLayout) -> Tensor:
+        """`[B, R, S]` to a contiguous `[B, S, R]`."""
         graphs, rows, columns = blocks.shape
         out = new_result(blocks, graphs, columns, rows)
         self._run("swap_axes", layout, (blocks, out), rows, columns)

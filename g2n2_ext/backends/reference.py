@@ -32,10 +32,6 @@ def matvec_grad_x(grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
     return _reduce(terms, layout.source.long(), real, layout.num_nodes, "sum")
 
 
-def swap_axes(blocks: Tensor, layout: PairLayout) -> Tensor:
-    return blocks.new_empty(blocks.mT.shape).copy_(blocks.mT)
-
-
 def pool(rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:
     row = torch.arange(rows.shape[0], device=rows.device)
     if not of_pairs:

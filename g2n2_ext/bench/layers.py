@@ -11,51 +11,16 @@ from torch import Tensor, nn
 
 from g2n2_ext import dropin
 from g2n2_ext.backends import backend_name
-from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index, Weights
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
-from g2n2_ext.bench.measure import Step, rounding_error
+from g2n2_ext.bench.measure import Step, allowed_error, rounding_error
+from g2n2_ext.bench.plain import BASELINES, DYNAMIC, Layer, State, plain_layer
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
 
-State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), or (pairs,) for PPGN
-Layer = Callable[..., State]
-
-PLAIN: dict[str, dict[str, Layer]] = {
-    "g2n2": {"dense": baselines.g2n2_dense, "packed": baselines.g2n2_packed, "looped": baselines.g2n2_looped},
-    "ppgn": {"dense": baselines.ppgn_dense, "packed": baselines.ppgn_packed, "looped": baselines.ppgn_looped},
-}
-BASELINES = tuple(name + suffix for suffix in ("", "-compiled") for name in PLAIN["g2n2"])
-DYNAMIC = ("packed-dynamic", "looped-dynamic")  # G²N² with its per-pair MLP compiled once, for all shapes
 MAX_UNROLLED_GRAPHS = 64  # torch.compile unrolls the loop over graphs
-
-
-def plain_layer(model: str, name: str) -> Layer:
-    """The baseline of that name in BASELINES or DYNAMIC, called as `layer(weights, index, *state)`."""
-    kind, _, compilation = name.partition("-")
-    if compilation == "dynamic":
-        return functools.partial(PLAIN[model][kind], mlp=_dynamic_mlp())
-    return torch.compile(PLAIN[model][kind], dynamic=False, fullgraph=True) if compilation else PLAIN[model][kind]
-
-
-@functools.cache
-def _dynamic_mlp() -> Callable[..., Tensor]:
-    return torch.compile(baselines.pair_mlp, dynamic=True, fullgraph=True)
-
-
-class PlainLayer(nn.Module):
-    """Stands in for one of our layers in a model: its parameters, run by a baseline that is not dense."""
-
-    def __init__(self, layer: nn.Module, name: str, index: Index) -> None:
-        super().__init__()
-        self.layer, self.index, self.weights = layer, index, dict(layer.named_parameters())
-        self.function = plain_layer("g2n2" if isinstance(layer, G2N2Layer) else "ppgn", name)
-
-    def forward(self, *state: Any) -> Any:
-        results = self.function(self.weights, self.index, *state[:-1])
-        return results if results[1:] else results[0]
 
 
 class LayerProblem:
@@ -108,9 +73,7 @@ class LayerProblem:
         error = rounding_error(run_plain, self.inputs, expected)
         if error > 1:
             raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
-        # The order of long sums is free. Rounding may also flip a ReLU, which costs the root of its size.
-        ulp = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
-        tolerance = max(4 * error, 100 * ulp if self.workload.model == "g2n2" else (100 * ulp) ** 0.5)
+        tolerance = allowed_error(error, self.dtype, kinked=self.workload.model == "ppgn")
         name = self.workload.name if self.precision == "float32" else f"{self.workload.name} {self.precision}"
         description = (
             f"{self.workload}, {self.precision}, {backend_name(self.device, computed_in(self.precision))} back end"

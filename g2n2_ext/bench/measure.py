@@ -91,6 +91,15 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def allowed_error(plain_error: float, dtype: torch.dtype, kinked: bool) -> float:
+    """4× plain PyTorch's error, or a floor, since the order of long sums is free.
+
+    In a `kinked` function, rounding may also flip a ReLU or a maximum, which costs the root of its size.
+    """
+    floor = 100 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    return max(4 * plain_error, floor**0.5 if kinked else floor)
+
+
 def rounding_error(
     run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], expected: Sequence[Tensor]
 ) -> float:

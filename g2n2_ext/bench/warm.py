@@ -16,7 +16,12 @@ from g2n2_ext.bench.workloads import Workload
 
 
 def warm_caches(
-    workloads: Sequence[Workload], precisions: Sequence[str], names: Sequence[str], device: torch.device, processes: int
+    workloads: Sequence[Workload],
+    precisions: Sequence[str],
+    names: Sequence[str],
+    device: torch.device,
+    training: bool,
+    processes: int,
 ) -> Iterator[str]:
     """Run ours and each compiled baseline once. Yields a line as each finishes."""
     slowest_first = [
@@ -24,7 +29,7 @@ def warm_caches(
         "ours",
     ]
     jobs = [
-        (workload, precision, name, device)
+        (workload, precision, name, device, training)
         for name in slowest_first
         for precision in precisions
         for workload in workloads
@@ -38,13 +43,13 @@ def warm_caches(
         pool.shutdown(cancel_futures=True)
 
 
-def _warm(job: tuple[Workload, str, str, torch.device]) -> str | None:
-    workload, precision, name, device = job
+def _warm(job: tuple[Workload, str, str, torch.device, bool]) -> str | None:
+    workload, precision, name, device, training = job
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores are taken by the other workers
     start, outcome = time.perf_counter(), None
     try:
         with use_precision(precision):
-            for contender in LayerProblem(workload, device, precision).contenders([name]):
+            for contender in LayerProblem(workload, device, precision, training).contenders([name]):
                 if contender.name.startswith(name) and not (outcome := skip_reason(contender, device)):
                     contender.prepare()()
                     synchronize(device)

@@ -40,8 +40,9 @@ def bench(
     import torch
 
     from g2n2_ext.bench import Case, assignment, compare, print_summary, print_table, save_chart, save_json
-    from g2n2_ext.bench.layers import BASELINES, PLAIN, LayerProblem
+    from g2n2_ext.bench.layers import LayerProblem
     from g2n2_ext.bench.machine import PRECISIONS, use_precision
+    from g2n2_ext.bench.plain import BASELINES, PLAIN
     from g2n2_ext.bench.warm import warm_caches
     from g2n2_ext.bench.workloads import GROUPS, Workload, parse_sizes, select_workloads
 
@@ -76,7 +77,7 @@ def bench(
     _check_outputs(json, chart, overwrite)
 
     if warm:
-        for line in warm_caches(chosen, precisions, names, where, warm):
+        for line in warm_caches(chosen, precisions, names, where, not inference, warm):
             print(line, flush=True)
         return
 

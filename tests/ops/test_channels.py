@@ -5,7 +5,7 @@ from g2n2_ext.ops.channels import with_channels
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 5, 4, 4), (2, 70, 9, 9), (2, 1, 3, 3), (2, 3, 1, 1), (0, 3, 2, 2), (9, 3, 99, 99)]
+    "shape", [(3, 5, 4, 4), (2, 70, 9, 9), (120, 5, 4, 4), (2, 1, 3, 3), (2, 3, 1, 1), (0, 3, 2, 2), (9, 3, 99, 99)]
 )
 def test_only_the_memory_format_changes(shape, target):
     dense, layout = target.randn(*shape).requires_grad_(), target.layout([shape[2]] * shape[0])

@@ -1,6 +1,6 @@
 // The matching distance, from embeddings to distance, one pair of graphs at a time.
-#include "assignment_solver.h"
-#include "assignment_threads.h"
+#include "solver.h"
+#include "threads.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {

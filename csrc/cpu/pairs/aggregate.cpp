@@ -71,7 +71,8 @@ class Mixer : Operands {
   }
 
   ConstMatrix x_strip(const NodeRow& row) {
-    if (std::exchange(held_graph_, row.first_node) != row.first_node) transpose_padded(row.size, D, x_of(row), x_strip_);
+    if (std::exchange(held_graph_, row.first_node) != row.first_node)
+      transpose_padded(row.size, D, x_of(row), x_strip_);
     return x_strip_;
   }
 

@@ -47,7 +47,9 @@ template <int COUNT>
 G2N2_INLINE void gelu(const Vec (&x)[COUNT], Gelu (&out)[COUNT]) {
   Vec size[COUNT], offset[COUNT], derivative[COUNT], tail[COUNT];
   Bits piece[COUNT];
-  const auto look_up = [&](Vec table, int i) -> Vec { return _mm512_maskz_permutexvar_ps(-1, __m512i(piece[i]), table); };
+  const auto look_up = [&](Vec table, int i) -> Vec {
+    return _mm512_maskz_permutexvar_ps(-1, __m512i(piece[i]), table);
+  };
   G2N2_UNROLLED(i, COUNT) size[i] = size_up_to(x[i], 6);
   G2N2_UNROLLED(i, COUNT) piece[i] = Bits(size[i] * (3.25f - 0.125f * size[i]) + ROUNDER);
   G2N2_UNROLLED(i, COUNT) offset[i] = size[i] - look_up(PIECE_MIDDLES, i);
@@ -74,9 +76,10 @@ constexpr Real RATIO[] = {0.001149198377810694,   -0.0023559328470410482, -0.000
                           -0.02128153070985889,   -0.003783976954463067,  0.04595714019944439,    0.007109236152905548,
                           -0.11066837353957308,   -0.07917065379451785,   0.2523907531769313,     0.7054721467959261,
                           0.9492101560681312,     0.8492388351857937,     0.5466398338569578,     0.1623146067652496};
-constexpr Real POWER[] = {4.4558179083360645e-10, 7.074194297288521e-09,  1.0178057087733941e-07, 1.3215432535912375e-06,
-                          1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647,   0.009618129107587256,
-                          0.055504108664821625,   0.24022650695910158,    0.6931471805599453,     1.0};
+constexpr Real POWER[] = {
+    4.4558179083360645e-10, 7.074194297288521e-09,  1.0178057087733941e-07, 1.3215432535912375e-06,
+    1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647,   0.009618129107587256,
+    0.055504108664821625,   0.24022650695910158,    0.6931471805599453,     1.0};
 #else
 // Abramowitz and Stegun 7.1.26.
 constexpr Real SQUEEZE = 0.23164189f, CENTRE = 0;

@@ -111,7 +111,8 @@ void pool(Batch batch, const Real* rows, Real* out, Index C, bool of_pairs, Redu
   in_parallel(threads_for_pool(batch, C, of_pairs), [&](Team team) {
     for_each_segment(batch, team, C, of_pairs, [&](const Segment segment) {
       const auto value = [=](const Span& span, Index i) { return span.load(rows, i); };
-      Vec result = reduce == Reduce::max ? reduce_segment(segment, value, larger) : reduce_segment(segment, value, plus);
+      Vec result =
+          reduce == Reduce::max ? reduce_segment(segment, value, larger) : reduce_segment(segment, value, plus);
       if (reduce == Reduce::mean) result /= Real(most(segment.count(), 1));
       segment.lanes.store(out + segment.result, result);
       if (segment.has_diagonal())

@@ -57,7 +57,8 @@ void multiply_across_channels(Index n, Index channels, Range vectors, const Real
           G2N2_UNROLLED(c, COLUMNS) sum[r][c] = Vec{};
         const Real *from_a = a + channel, *from_b = b + channel;
         for (Index k = n; k > 0; --k, from_a += a_step, from_b += b_step) {
-          if (fetched < fetch_end) prefetch(a + fetched), prefetch(b + fetched), prefetch(out + fetched), fetched += LINE;
+          if (fetched < fetch_end)
+            prefetch(a + fetched), prefetch(b + fetched), prefetch(out + fetched), fetched += LINE;
           Vec column[COLUMNS];
           G2N2_UNROLLED(c, COLUMNS) column[c] = lanes.load(from_b + right[c]);
           G2N2_UNROLLED(r, ROWS) {
@@ -125,7 +126,8 @@ void matmul(Batch batch, const Real* a, const Real* b, Real* out, Index channels
     groups.for_each(team, [&](const Group& group, Team crew) {
       if (group.rows.size() <= small * small * group.graphs.size() && group.rows.size() <= 40 * 40) {
         for (Index graph = group.graphs.begin; graph < group.graphs.end; ++graph) {
-          const Index at = batch.pair_ptr[graph] * channels, next = graph + 1 < batch.graphs ? batch.size(graph + 1) : 0;
+          const Index at = batch.pair_ptr[graph] * channels;
+          const Index next = graph + 1 < batch.graphs ? batch.size(graph + 1) : 0;
           multiply_across_channels(batch.size(graph), channels, crew.share(channels, LANES), a + at, b + at, out + at,
                                    transpose_a, transpose_b, next * next * channels);
         }

@@ -32,7 +32,8 @@ struct Positions {
   }
 };
 
-const Positions* take_positions(Scratch& scratch, const Batch& batch, Index threads, ConstMatrix pos, Index spare_rows) {
+const Positions* take_positions(Scratch& scratch, const Batch& batch, Index threads, ConstMatrix pos,
+                                Index spare_rows) {
   const Index largest = largest_size(batch);
   return per_thread(scratch, threads, [&] {
     return Positions{pos, take_matrix(scratch, pos.stride, largest), take_matrix(scratch, spare_rows, largest)};

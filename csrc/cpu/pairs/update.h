@@ -31,10 +31,13 @@ struct Strip {
   }
   // Called for each channel h, this fetches the saved values of the strip after this one.
   G2N2_INLINE void fetch_next(const Real* kept, Index h, Index channels) const {
-    for (int at = 0; at < COUNT * LANES; at += LINE) prefetch(kept + (first + COUNT * LANES) * channels + h * COUNT * LANES + at);
+    constexpr int ROWS = COUNT * LANES;
+    for (int at = 0; at < ROWS; at += LINE) prefetch(kept + (first + ROWS) * channels + h * ROWS + at);
   }
   G2N2_INLINE Vec read(const Real* from, int i) const { return i < COUNT - 1 ? load(from) : last_lanes.load(from); }
-  G2N2_INLINE void write(Real* to, int i, Vec value) const { i < COUNT - 1 ? store(to, value) : last_lanes.store(to, value); }
+  G2N2_INLINE void write(Real* to, int i, Vec value) const {
+    i < COUNT - 1 ? store(to, value) : last_lanes.store(to, value);
+  }
 };
 
 template <int COUNT = REGISTERS / 8, class Visit>

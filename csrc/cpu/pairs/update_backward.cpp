@@ -86,7 +86,10 @@ struct Backward : UpdatePlan {
       store(norm_sums[h], for_scale), store(norm_sums[h] + LANES, for_shift);
     }
     Vec scale[COUNT];
-    G2N2_UNROLLED(i, COUNT) overlap[i] /= Real(width), scale[i] = strip.read(saved.statistics + strip.place(i, 0, 1), i);
+    G2N2_UNROLLED(i, COUNT) {
+      overlap[i] /= Real(width);
+      scale[i] = strip.read(saved.statistics + strip.place(i, 0, 1), i);
+    }
     for (Index h = width - 1; h >= 0; --h)  // the last rows are still in L1
       G2N2_UNROLLED(i, COUNT)
         store(gradient[h] + i * LANES, (load(gradient[h] + i * LANES) - overlap[i] * normal(i, h)) * scale[i]);

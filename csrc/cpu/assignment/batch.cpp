@@ -1,8 +1,8 @@
 // A batch of assignment problems: each is turned so that it is wide, made float64 if it holds integers, and solved.
 #include <type_traits>
 
-#include "assignment_solver.h"
-#include "assignment_threads.h"
+#include "solver.h"
+#include "threads.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "assignment_lanes.h"
+#include "lanes.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {

@@ -9,7 +9,7 @@
 #include <cmath>
 
 #include "assignment.h"
-#include "assignment_state.h"
+#include "state.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {
