@@ -9,7 +9,7 @@ from g2n2_ext.bench.harness import skip_reason
 from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.machine import PRECISIONS, use_precision
 from g2n2_ext.bench.measure import capture, peak_memory, relative_error, synchronize
-from g2n2_ext.bench.plain import BASELINES, PLAIN
+from g2n2_ext.bench.plain import BASELINES
 from g2n2_ext.bench.workloads import WORKLOADS
 
 SETTINGS = [("cpu", "float32"), *(("cuda", precision) for precision in PRECISIONS if torch.cuda.is_available())]
@@ -17,7 +17,7 @@ RUNS = [
     (workload.name, device, precision, contender, mode)
     for device, precision in SETTINGS
     for workload in WORKLOADS.values()
-    for contender in ("ours", *(name for name in BASELINES if name.removesuffix("-compiled") in PLAIN[workload.model]))
+    for contender in ("ours", *BASELINES)
     for mode in (("eager", "replay") if device == "cuda" else ("eager",))
 ]
 

@@ -48,14 +48,18 @@ TARGETS = [
 ]
 
 
-def outputs_and_gradients(function, inputs):
-    """Results, then the inputs' gradients under a seeded upstream gradient that every dtype holds exactly."""
+def outputs_and_gradients(function, inputs, gain=1):
+    """Results, then the inputs' gradients under a seeded upstream gradient that every dtype holds exactly.
+
+    The backward pass runs at `gain` times that, which changes only how its sums round.
+    """
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     results = function(*inputs)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     generator = torch.Generator().manual_seed(1)
     seeds = [torch.randn(result.shape, generator=generator).bfloat16().to(result) for result in results]
-    return [result.detach() for result in results] + list(torch.autograd.grad(results, inputs, seeds))
+    gradients = torch.autograd.grad(results, inputs, [seed * gain for seed in seeds])
+    return [result.detach() for result in results] + [gradient / gain for gradient in gradients]
 
 
 def rounded_anew(tensor):
@@ -84,14 +88,13 @@ def assert_matches(function, formula, inputs):
     error is measured on the inputs and on two copies that round differently, each against its own float64 result.
     """
     ours = outputs_and_gradients(function, inputs)
-    plain_errors = []
+    plain_errors, gain = [], 1.1 if inputs[0].dtype == torch.float64 else 1
     with use_backend("reference"):
         for nudge in (1.02, 1.01, 1):
             nudged = [tensor * nudge for tensor in inputs]
             exact = outputs_and_gradients(formula, [tensor.double() for tensor in nudged])
-            plain_errors.append(
-                list(map(largest_error, outputs_and_gradients(formula, map(rounded_anew, nudged)), exact))
-            )
+            plain = outputs_and_gradients(formula, map(rounded_anew, nudged), gain)
+            plain_errors.append(list(map(largest_error, plain, exact)))
     for place, errors in enumerate(zip(*plain_errors, strict=True)):
         assert ours[place].dtype == inputs[0].dtype
         assert_within_tolerance(ours[place], exact[place], max(errors), f"tensor {place}")

@@ -56,7 +56,7 @@ class LayerProblem:
             adapter = dataclasses.replace(adapter, capturable=is_block and not self.ragged)  # else it reads sizes
             # The block takes the baselines' own input, so it comes first and the speed-ups are its own.
             ours.insert(0 if is_block else 1, adapter)
-        known = [name for name in names if self.workload.model == "g2n2" or name not in DYNAMIC]
+        known = [name for name in names if name in BASELINES + DYNAMIC * (self.workload.model == "g2n2")]
         return ours + [self._baseline(name, self.dtype) for name in known]
 
     def case(self, names: Sequence[str] = BASELINES) -> Case:

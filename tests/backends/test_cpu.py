@@ -73,20 +73,22 @@ class Batch:
 def assert_matches(results, formula, inputs, grad=None):
     """`results` are the formula's value and the inputs' gradients, within 4× the error of float32 PyTorch."""
 
-    def evaluate(dtype):
-        leaves = [None if t is None else t.to(dtype).nan_to_num().requires_grad_() for t in inputs]
+    def evaluate(dtype, nudge=1):
+        leaves = [None if t is None else (t * nudge).to(dtype).nan_to_num().requires_grad_() for t in inputs]
         out = formula(*leaves)
         given = [leaf for leaf in leaves if leaf is not None]
         grads = () if grad is None else torch.autograd.grad(out, given, grad.to(dtype), materialize_grads=True)
         return [out.detach(), *grads]
 
     results = [result for result in results if result is not None]
-    for i, (ours, plain, exact) in enumerate(
-        zip(results, evaluate(torch.float32), evaluate(torch.float64), strict=True)
-    ):
+    # The error of a single number is luck, so there plain PyTorch's is its worst on three nearby inputs.
+    nudges = (1.02, 1.01, 1) if any(result.numel() == 1 for result in results) else (1,)
+    tries = [(evaluate(torch.float32, nudge), evaluate(torch.float64, nudge)) for nudge in nudges]
+    for i, (ours, exact) in enumerate(zip(results, tries[-1][1], strict=True)):
         assert ours.shape == exact.shape
         if exact.numel():
-            allowed = max(4 * (plain - exact).abs().max(), 16 * torch.finfo().eps * max(exact.abs().max(), 1))
+            plain = max((low[i] - high[i]).abs().max() for low, high in (tries if exact.numel() == 1 else tries[-1:]))
+            allowed = max(4 * plain, 16 * torch.finfo().eps * max(exact.abs().max(), 1))
             assert (ours - exact).abs().max() <= allowed, f"result {i}"
 
 

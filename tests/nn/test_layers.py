@@ -48,11 +48,8 @@ def test_published_case(name, target):
     case = load(name)
     ours = run_published_case(case, target.device, target.dtype)
     with use_backend("reference"):
-        plain = run_published_case(
-            {key: rounded_anew(value) if target.dtype == torch.float64 else value for key, value in case.items()},
-            target.device,
-            target.dtype,
-        )
+        given = {key: rounded_anew(value.to(target.dtype)) for key, value in case.items() if value.is_floating_point()}
+        plain = run_published_case(case | given, target.device, target.dtype)
     for key in ours:
         assert_within_tolerance(ours[key], case[key], largest_error(plain[key], case[key]), key)
 
