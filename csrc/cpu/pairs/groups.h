@@ -9,7 +9,8 @@ namespace g2n2::G2N2_BUILD {
 struct Group {
   Range graphs, rows;
   double cost;
-  bool shared;  // too large to leave to one thread
+  bool shared;      // too large to leave to one thread
+  Index owner = 0;  // the thread that has it otherwise
 };
 
 class Groups {
@@ -42,20 +43,21 @@ class Groups {
     return total;
   }
 
-  // Decides which groups all threads work on together. Call once, before for_each.
+  // Decides which thread has each group, and which groups all work on together. Call once, before for_each.
   void plan(Scratch& scratch, Index threads) {
     const double total = cost();
-    cost_before_ = scratch.take<double>(count_ + 1);
-    cost_before_[0] = 0;
+    double* loads = scratch.take<double>(threads);
+    const bool even = deal(threads, loads) <= 1.02 * total / threads;
+    bool any_shared = false;
     for (Index i = 0; i < count_; ++i) {
       Group& group = groups_[i];
       const Index rows = group.rows.size(), busy = least(threads, rows / 64);  // the threads it has work for
       const bool unbalances = 16 * threads * group.cost > total && rows >= 2 * ENOUGH_ROWS * threads;
-      group.shared = busy > 1 && (unbalances || busy * group.cost > 1.5 * total);
+      any_shared |= group.shared = !even && busy > 1 && (unbalances || busy * group.cost > 1.5 * total);
       Index& largest = group.shared ? largest_shared : largest_own;
       largest = most(largest, rows);
-      cost_before_[i + 1] = cost_before_[i] + (group.shared ? 0 : group.cost);
     }
+    if (any_shared) deal(threads, loads);
   }
 
   // Calls visit(group, crew): with the whole team on each shared group, then alone on this thread's own.
@@ -63,9 +65,8 @@ class Groups {
   void for_each(Team team, Visit visit) const {
     for (Index i = 0; i < count_ && largest_shared; ++i)
       if (groups_[i].shared) visit(groups_[i], team), team.wait();
-    const Range mine = team.share_by_cost(count_, [&](Index i) { return cost_before_[i]; });
-    for (Index i = mine.begin; i < mine.end; ++i)
-      if (!groups_[i].shared) visit(groups_[i], Team{});
+    for (Index i = 0; i < count_; ++i)  // OpenMP may give fewer threads than planned
+      if (!groups_[i].shared && groups_[i].owner % team.size == team.rank) visit(groups_[i], Team{});
   }
 
   Index largest_shared = 0, largest_own = 0;  // in rows
@@ -73,8 +74,39 @@ class Groups {
  private:
   static constexpr Index ENOUGH_ROWS = 256;  // so that a group's last, partly filled vector costs little
 
+  // Gives each thread a run of the groups that are not shared, and returns the largest load. Runs end at whole groups,
+  // so neighbours then make the one trade, near their border, that best evens them out.
+  double deal(Index threads, double* loads) {
+    constexpr Index NEAR = 8;
+    const auto cost_of = [&](Index i) { return groups_[i].shared ? 0 : groups_[i].cost; };
+    double total = 0, before = 0, largest = 0;
+    for (Index i = 0; i < count_; ++i) total += cost_of(i);
+    for (Index thread = 0; thread < threads; ++thread) loads[thread] = 0;
+    for (Index i = 0; i < count_ && total > 0; before += cost_of(i++)) {
+      groups_[i].owner = least(threads - 1, (before + cost_of(i) / 2) * threads / total);
+      loads[groups_[i].owner] += cost_of(i);
+    }
+    for (Index border = 1; border < count_ && total > 0; ++border) {
+      const Index left = groups_[border - 1].owner, right = groups_[border].owner;
+      if (left >= right) continue;
+      const double excess = (loads[left] - loads[right]) / 2;
+      double moved = 0;
+      Index give = 0, take = 0;
+      for (Index i = most(border - NEAR, 0); i < border; ++i)
+        for (Index j = border; j < least(border + NEAR, count_); ++j)
+          if (groups_[i].owner == left && groups_[j].owner == right &&
+              std::abs(excess - (cost_of(i) - cost_of(j))) < std::abs(excess - moved))
+            moved = cost_of(give = i) - cost_of(take = j);
+      if (moved == 0) continue;
+      groups_[give].owner = right, groups_[take].owner = left;
+      loads[left] -= moved, loads[right] += moved;
+      border = take + 1;
+    }
+    for (Index thread = 0; thread < threads; ++thread) largest = loads[thread] > largest ? loads[thread] : largest;
+    return largest;
+  }
+
   Group* groups_;
-  double* cost_before_ = nullptr;
   Index count_ = 0;
 };
 
