@@ -12,7 +12,7 @@ from g2n2_ext import PairLayout
 from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.baselines import Index
 from g2n2_ext.bench.machine import PRECISIONS, autocast
-from g2n2_ext.bench.measure import Step, allowed_error, rounding_error
+from g2n2_ext.bench.measure import Step, tolerances
 
 CPU = torch.device("cpu")
 MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
@@ -68,8 +68,8 @@ class Inputs:
             return step
 
         expected = [tensor.detach() for tensor in prepare(names[1], torch.float64)()]
-        error = rounding_error(lambda moved: prepare(names[1], dtype, moved)(), [t.to(dtype) for t in inputs], expected)
-        tolerance = allowed_error(error, dtype, kinked)
+        given = [tensor.to(dtype) for tensor in inputs]
+        tolerance = tolerances(lambda moved: prepare(names[1], dtype, moved)(), given, expected, kinked)
         contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
         return Case(self.cell.feature.name, str(self.cell), CPU, contenders, expected, tolerance)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_error, time_step
+from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_errors, time_step
 
 MODES = ("eager", "replay")  # ordinary calls, and replays of a CUDA graph
 SLOW_CALL, FAR_BEHIND = 0.3, 2.0  # seconds; times as slow
@@ -42,7 +42,7 @@ class Case:
 
     Attributes:
         expected: the right answer, in float64.
-        tolerance: the largest `relative_error` of a right answer.
+        tolerance: the largest relative error of a right answer, or of each of its tensors.
         best_seconds: the time at the machine's peak, where that is known.
         pairs: the number of node pairs, to report memory per pair.
     """
@@ -52,7 +52,7 @@ class Case:
     device: torch.device
     contenders: Sequence[Contender]
     expected: Sequence[Tensor]
-    tolerance: float
+    tolerance: float | Sequence[float]
     best_seconds: float | None = None
     pairs: int | None = None
 
@@ -133,10 +133,12 @@ def skip_reason(contender: Contender, device: torch.device) -> str | None:
 
 def _measure(case: Case, contender: Contender, seconds: float, enough: float | None, entry: Measurement) -> None:
     def is_right(result: Any, mode: str) -> bool:
-        error = relative_error(contender.answer(result), case.expected)
-        entry.error = max(error, entry.error or 0.0)
-        if error > case.tolerance:
-            entry.status, entry.note = "wrong", f"{mode} error {error:.1e} is above {case.tolerance:.1e}"
+        errors = relative_errors(contender.answer(result), case.expected)
+        limits = case.tolerance if isinstance(case.tolerance, Sequence) else [case.tolerance] * len(errors)
+        entry.error = max([*errors, entry.error or 0.0])
+        for error, limit in zip(errors, limits, strict=True):
+            if error > limit:
+                entry.status, entry.note = "wrong", f"{mode} error {error:.1e} is above {limit:.1e}"
         return entry.status == "ok"
 
     step = contender.prepare()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from g2n2_ext.backends import backend_name
 from g2n2_ext.bench.baselines import Index, Weights
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
-from g2n2_ext.bench.measure import Step, allowed_error, rounding_error
+from g2n2_ext.bench.measure import Step, tolerances
 from g2n2_ext.bench.plain import BASELINES, DYNAMIC, Layer, State, plain_layer
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
@@ -70,10 +71,9 @@ class LayerProblem:
             plain = moved._baseline(self.leanest, self.dtype)
             return plain.answer(plain.prepare()())
 
-        error = rounding_error(run_plain, self.inputs, expected)
-        if error > 1:
+        tolerance = tolerances(run_plain, self.inputs, expected, kinked=self.workload.model == "ppgn")
+        if math.inf in tolerance:
             raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
-        tolerance = allowed_error(error, self.dtype, kinked=self.workload.model == "ppgn")
         name = self.workload.name if self.precision == "float32" else f"{self.workload.name} {self.precision}"
         description = (
             f"{self.workload}, {self.precision}, {backend_name(self.device, computed_in(self.precision))} back end"

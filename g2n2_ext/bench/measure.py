@@ -16,6 +16,7 @@ Step = Callable[[], Any]
 MIN_SAMPLES = 5
 SAMPLE_SECONDS = 5e-3  # long enough to hide the clock and the wait for the device
 FEW_NUMBERS, LUCKY_TRIES = 8, 3
+OUTLIER = 1000  # times the median error
 
 
 class Timing(NamedTuple):
@@ -91,37 +92,38 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def allowed_error(plain_error: float, dtype: torch.dtype, kinked: bool) -> float:
-    """4× plain PyTorch's error, or a floor, since the order of long sums is free.
+def tolerances(
+    run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], expected: Sequence[Tensor], kinked: bool
+) -> list[float]:
+    """For each result, 4× the error of `run(inputs)`, which is plain PyTorch at the precision under test.
 
-    In a `kinked` function, rounding may also flip a ReLU or a maximum, which costs the root of its size.
+    There is a floor, since the order of long sums is free. In a `kinked` function rounding may also flip a ReLU or a
+    maximum, which costs the root of its size.
     """
-    floor = 100 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    return max(4 * plain_error, floor**0.5 if kinked else floor)
-
-
-def rounding_error(
-    run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], expected: Sequence[Tensor]
-) -> float:
-    """The `relative_error` of `run(inputs)`, which is plain PyTorch at the precision under test.
-
-    Where a result has only a few numbers, luck decides its error. Then this is the worst of several tries, on inputs
-    that differ by an ulp.
-    """
-    errors = [relative_error(run(inputs), expected)]
+    errors = relative_errors(run(inputs), expected)
+    # Where a result has only a few numbers, luck decides its error: take the worst on inputs that differ by an ulp.
     for _ in range(LUCKY_TRIES if min(exact.numel() for exact in expected) < FEW_NUMBERS else 0):
         moved = [tensor.nextafter(torch.randn_like(tensor).sign() * math.inf) for tensor in inputs]
-        errors.append(relative_error(run(moved), expected))
-    return max(errors)
+        errors = list(map(max, errors, relative_errors(run(moved), expected)))
+    floor = 100 * torch.finfo(torch.promote_types(inputs[0].dtype, torch.float32)).eps
+    # All results get the worst one's allowance, unless that one nearly cancels and is mostly rounding.
+    usual = max(error for error in errors if error <= max(OUTLIER * statistics.median(errors), floor))
+    return [max(4 * error, 4 * usual, floor**0.5 if kinked else floor) for error in errors]
+
+
+def relative_errors(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """‖answer − expected‖ / ‖expected‖ for each tensor. A NaN or a wrong shape gives infinity."""
+    errors = []
+    for got, exact in zip(answer, expected, strict=True):
+        exact = exact.detach().double()
+        error = (
+            float((got.detach().to(exact) - exact).norm() / (exact.norm() or 1.0))
+            if got.shape == exact.shape
+            else math.inf
+        )
+        errors.append(math.inf if math.isnan(error) else error)
+    return errors
 
 
 def relative_error(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest ‖answer − expected‖ / ‖expected‖ of any tensor. A NaN or a wrong shape gives infinity."""
-    worst = 0.0
-    for got, exact in zip(answer, expected, strict=True):
-        if got.shape != exact.shape:
-            return math.inf
-        exact = exact.detach().double()
-        error = float((got.detach().to(exact) - exact).norm() / (exact.norm() or 1.0))
-        worst = max(worst, math.inf if math.isnan(error) else error)
-    return worst
+    return max(relative_errors(answer, expected), default=0.0)
