@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from g2n2_ext import PairLayout, use_backend
+from g2n2_ext.bench.measure import an_ulp_away
 from g2n2_ext.native import INSTRUCTION_SETS
 
 
@@ -64,9 +65,7 @@ def outputs_and_gradients(function, inputs, gain=1):
 
 def rounded_anew(tensor):
     """float64 has no wider type to show its error. An ulp's change of the inputs makes it round differently."""
-    if tensor.dtype != torch.float64:
-        return tensor
-    return tensor.nextafter(torch.randn_like(tensor).sign() * torch.inf)
+    return an_ulp_away(tensor) if tensor.dtype == torch.float64 else tensor
 
 
 def largest_error(found, exact):

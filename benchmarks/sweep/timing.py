@@ -67,7 +67,10 @@ def run_cells(
 
 
 def run_cell(cell: Cell, compiled: bool, seconds: float) -> Result:
-    case = cell.feature.case(cell)
+    try:
+        case = cell.feature.case(cell)
+    except ValueError as error:  # reported with the results, so that the other cells' are not lost
+        return Result({"": cell.feature.name, "input": str(cell), "target": str(error)}, 0.0, cell.is_core, 0.0)
     case.contenders[:] = [contender for contender in case.contenders if compiled or "dynamic" not in contender.name]
     comparison = compare(case, seconds, brief=True)
     ours, peer, speed_up = comparison.ours, comparison.fastest_baseline("eager"), comparison.speed_up() or 0.0

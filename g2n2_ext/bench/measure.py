@@ -103,12 +103,16 @@ def tolerances(
     errors = relative_errors(run(inputs), expected)
     # Where a result has only a few numbers, luck decides its error: take the worst on inputs that differ by an ulp.
     for _ in range(LUCKY_TRIES if min(exact.numel() for exact in expected) < FEW_NUMBERS else 0):
-        moved = [tensor.nextafter(torch.randn_like(tensor).sign() * math.inf) for tensor in inputs]
+        moved = list(map(an_ulp_away, inputs))
         errors = list(map(max, errors, relative_errors(run(moved), expected)))
     floor = 100 * torch.finfo(torch.promote_types(inputs[0].dtype, torch.float32)).eps
     # All results get the worst one's allowance, unless that one nearly cancels and is mostly rounding.
     usual = max(error for error in errors if error <= max(OUTLIER * statistics.median(errors), floor))
     return [max(4 * error, 4 * usual, floor**0.5 if kinked else floor) for error in errors]
+
+
+def an_ulp_away(tensor: Tensor) -> Tensor:
+    return tensor.nextafter(torch.full_like(tensor, math.inf).copysign(torch.randn_like(tensor)))
 
 
 def relative_errors(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
