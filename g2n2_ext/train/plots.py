@@ -19,7 +19,9 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 def learning_curve(title: str, panels: Mapping[str, Mapping[str, Sequence[float]]], chosen_epoch: int) -> Figure:
     """A panel per quantity, each with named series of one value per epoch. Epochs count from 1."""
-    figure = Figure(figsize=(5 * len(panels), 3.8), layout="constrained")
+    figure = Figure(figsize=(5 * len(panels), 3.8))
+    # Fixed margins, because a layout engine draws everything twice, which a short run would notice.
+    figure.subplots_adjust(left=0.18 / len(panels), right=0.98, bottom=0.13, top=0.9, wspace=0.25)
     figure.suptitle(title, parse_math=False)
     for axes, (quantity, series) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, values in series.items():
