@@ -82,6 +82,8 @@ def main(
     names, ranks = choose("data set", names, list(PROTOCOL)), Ranks(choose_device(device))
     if importlib.util.find_spec("sklearn") is None:
         raise OSError("the logistic regression needs scikit-learn: pip install scikit-learn")
+    if missing := [name for name in names if data and not (data / f"{name}.zip").is_file()]:
+        raise FileNotFoundError(f"{data} has no {missing[0]}.zip: put it there, or leave --data out to download it")
     sets = {name: load_graphs(str(data / f"{name}.zip") if data else name, data_root) for name in names}
     rows = []
     for name, graphs in sets.items():

@@ -99,6 +99,8 @@ def test_bad_input_gets_its_remedy(script, tmp_path, monkeypatch):
         read_grid(path)
     with pytest.raises(ValueError, match="no target 'dipole': choose from all, mu"):
         script("qm9").errors(["dipole"])
+    with pytest.raises(OSError, match="no MUTAG.zip: put it there, or leave --data out"):
+        script("tu").main(["MUTAG"], data=tmp_path, device="cpu")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(OSError, match="pip install scikit-learn"):
         script("tu").main(["MUTAG"], data=tmp_path, device="cpu")
