@@ -1,4 +1,4 @@
-// A layout's indices on the CPU. From torch ops they take ten times as long, on every batch.
+// A layout's indices on the CPU. Every batch needs them, and they would take a dozen torch calls.
 #include <pybind11/pybind11.h>
 
 #include <algorithm>

@@ -22,7 +22,7 @@ def are_plain(modules: Iterable[nn.Module], kinds: Iterable[type]) -> bool:
 
 
 def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, which takes a microsecond to find a parameter."""
+    """`getattr`, without its slow way to a parameter."""
     own = module._parameters
     return own[name] if name in own else getattr(module, name)
 

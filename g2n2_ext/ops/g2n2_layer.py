@@ -10,7 +10,7 @@ from g2n2_ext.backends.contract import Kernels, Saved, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.aggregate import pair_aggregate
 from g2n2_ext.ops.plan import Plan
-from g2n2_ext.ops.registry import PairOp, needs_backward
+from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 from g2n2_ext.ops.update import check_update_weights, composed_update, is_fused, planned_update
 
 
@@ -82,18 +82,14 @@ def _backward(
     return LAYER_BACKWARD(backend, layout, grad_x, grad_pairs, *kept, *arguments[:-1])
 
 
-def _schema(*names: str) -> str:
-    return ", ".join(f"Tensor {name}" for name in names)
-
-
-_INPUTS = _schema("x", "pairs", *UpdateWeights._fields, "mixing", *[f"node_{n}" for n in UpdateWeights._fields[:4]])
-_KEPT = _schema("new_pairs", "messages", *[f"{unit}_saved_{n}" for unit in ("pair", "node") for n in Saved._fields])
+_INPUTS = tensor_schema(
+    "x", "pairs", *UpdateWeights._fields, "mixing", *[f"node_{n}" for n in UpdateWeights._fields[:4]]
+)
+_KEPT = tensor_schema(
+    "new_pairs", "messages", *[f"{unit}_saved_{n}" for unit in ("pair", "node") for n in Saved._fields]
+)
 LAYER = PairOp("g2n2_layer", f"{_INPUTS}, bool keep", f"({', '.join(['Tensor'] * 9)})", _run, _fake)
-LAYER_BACKWARD = PairOp(
-    "g2n2_layer_backward",
-    f"Tensor grad_x, Tensor? grad_pairs, {_KEPT}, {_INPUTS}",
-    "Tensor[]",
-    _run_backward,
-    fake=lambda layout, *rest: [tensor.new_empty(tensor.shape) for tensor in rest[10:]],
+LAYER_BACKWARD = gradient_op(
+    "g2n2_layer_backward", f"Tensor grad_x, Tensor? grad_pairs, {_KEPT}", _INPUTS, _run_backward
 )
 LAYER.register_backward(_backward, _composed, keep=lambda results: results[1:], differentiable=2)

@@ -9,7 +9,7 @@ from torch import Tensor
 from g2n2_ext.backends.contract import Kernels
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
-from g2n2_ext.ops.registry import PairOp
+from g2n2_ext.ops.registry import PairOp, gradient_op
 
 
 def pair_linear(
@@ -73,10 +73,4 @@ def _define(name: str, relu: bool) -> PairOp:
 
 _TENSORS = "Tensor first, Tensor? second, Tensor weight, Tensor bias"
 LINEAR, LINEAR_RELU = _define("pair_linear", relu=False), _define("pair_linear_relu", relu=True)
-LINEAR_BACKWARD = PairOp(
-    "pair_linear_backward",
-    f"Tensor grad, Tensor? activated, {_TENSORS}",
-    "Tensor[]",
-    _run_backward,
-    fake=lambda layout, *rest: [tensor.new_empty(tensor.shape) for tensor in rest[2:] if tensor is not None],
-)
+LINEAR_BACKWARD = gradient_op("pair_linear_backward", "Tensor grad, Tensor? activated", _TENSORS, _run_backward)

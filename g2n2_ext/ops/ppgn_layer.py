@@ -10,7 +10,7 @@ from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.plan import Plan
 from g2n2_ext.ops.products import pair_matmul
-from g2n2_ext.ops.registry import PairOp, needs_backward
+from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 DEPTH = 2
 _MAPS = ("left_inner", "left_outer", "right_inner", "right_outer", "skip")
@@ -75,16 +75,10 @@ def _run_backward(kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Ten
     return [grad_pairs, *found, *for_skip]
 
 
-_INPUTS = ", ".join(f"Tensor {name}" for name in ("pairs", *_WEIGHTS))
-_KEPT = ", ".join(f"Tensor {name}" for name in ("left_hidden", "right_hidden", "left", "right", "product"))
+_INPUTS = tensor_schema("pairs", *_WEIGHTS)
+_KEPT = tensor_schema("left_hidden", "right_hidden", "left", "right", "product")
 LAYER = PairOp("ppgn_layer", f"{_INPUTS}, bool keep", f"({', '.join(['Tensor'] * 6)})", _run, _fake)
-LAYER_BACKWARD = PairOp(
-    "ppgn_layer_backward",
-    f"Tensor grad, {_KEPT}, {_INPUTS}",
-    "Tensor[]",
-    _run_backward,
-    fake=lambda layout, *rest: [tensor.new_empty(tensor.shape) for tensor in rest[6:]],
-)
+LAYER_BACKWARD = gradient_op("ppgn_layer_backward", f"Tensor grad, {_KEPT}", _INPUTS, _run_backward)
 LAYER.register_backward(
     lambda backend, layout, grads, arguments, kept, _: LAYER_BACKWARD(backend, layout, *grads, *kept, *arguments[:-1]),
     _composed,

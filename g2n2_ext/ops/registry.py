@@ -102,6 +102,20 @@ class PairOp:
         self._with_graph = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def tensor_schema(*names: str) -> str:
+    return ", ".join(f"Tensor {name}" for name in names)
+
+
+def gradient_op(name: str, given: str, inputs: str, run: Callable) -> PairOp:
+    """A fused op's backward pass. It takes `given`, then the op's `inputs`, and returns a gradient for each tensor."""
+    count = inputs.count(",") + 1
+
+    def fake(layout: PairLayout, *arguments: Any) -> list[Tensor]:
+        return [value.new_empty(value.shape) for value in arguments[-count:] if isinstance(value, Tensor)]
+
+    return PairOp(name, f"{given}, {inputs}", "Tensor[]", run, fake)
+
+
 def needs_backward(arguments: Sequence[Any]) -> bool:
     if torch.is_grad_enabled():
         for value in arguments:

@@ -11,7 +11,7 @@ from g2n2_ext.backends.contract import NORM_EPS, Kernels, Saved, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
 from g2n2_ext.ops.products import pair_matmul
-from g2n2_ext.ops.registry import PairOp, needs_backward
+from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
 
@@ -136,13 +136,8 @@ _TENSORS = "Tensor rows, Tensor? x, " + ", ".join(
     f"Tensor{'?' if name in UpdateWeights._field_defaults else ''} {name}" for name in UpdateWeights._fields
 )
 UPDATE = PairOp("update", f"{_TENSORS}, bool of_pairs, bool keep", "(Tensor, Tensor, Tensor, Tensor)", _run, _fake)
-UPDATE_BACKWARD = PairOp(
-    "update_backward",
-    f"Tensor grad, Tensor saved_hidden, Tensor statistics, Tensor product, {_TENSORS}, bool of_pairs",
-    "Tensor[]",
-    _run_backward,
-    fake=lambda layout, *rest: [tensor.new_empty(tensor.shape) for tensor in rest[4:-1] if tensor is not None],
-)
+_GIVEN = tensor_schema("grad", "saved_hidden", "statistics", "product")
+UPDATE_BACKWARD = gradient_op("update_backward", _GIVEN, f"{_TENSORS}, bool of_pairs", _run_backward)
 UPDATE.register_backward(
     _backward,
     composed=lambda layout, rows, x, *rest: composed_update(rows, x, UpdateWeights(*rest[:-2]), layout, rest[-2]),
