@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.native import C, addresses, are_ordinary
+from g2n2_ext.torch_internals import assert_async, never_compiled
 
 MAX_NODES = 16_384  # in one graph
 MAX_PAIRS = 2**31 - 1  # in one batch
@@ -171,7 +172,7 @@ class PairLayout:
             outside = (u != source) | (v != target) | (torch.maximum(u, v) >= self.ptr[-1])
             bad = outside | (self.batch[u] != self.batch[v])
             if torch.compiler.is_compiling():
-                torch._assert_async(~bad.any(), "edge_index has an edge out of range or between two graphs")
+                assert_async(~bad.any(), "edge_index has an edge out of range or between two graphs")
             elif bad.any():
                 edge = int(bad.nonzero()[0])
                 cause = f"is outside the {int(self.ptr[-1])} nodes" if outside[edge] else "joins two graphs"
@@ -254,7 +255,7 @@ def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
     return host.bincount(minlength=graphs)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _fields_from_batch(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:
     layout = PairLayout.from_sizes(_sizes_in(batch, num_graphs), batch.device)
     return *layout.fields()[:5], batch.new_empty(layout.max_size, 0)

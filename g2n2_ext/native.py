@@ -8,6 +8,8 @@ from typing import Any
 import torch  # before the module, so that both use one OpenMP runtime
 from torch import Tensor
 
+from g2n2_ext.torch_internals import is_dispatcher_idle, may_be_lazy_zero
+
 try:
     C: Any = importlib.import_module("g2n2_ext._C")
 except ModuleNotFoundError as error:
@@ -19,22 +21,16 @@ except ModuleNotFoundError as error:
 INSTRUCTION_SETS: dict[str, int] = C.instruction_sets  # best first
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-# The dispatch keys that are on when no mode, tracer or transform is: in inference mode, and outside it.
-_INFERENCE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-_USUAL_KEYS = _INFERENCE_KEYS | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 def are_ordinary(values: Iterable[Any]) -> bool:
     """Whether a kernel may read these tensors behind the dispatcher's back: their memory holds their values, and no
     compiler, mode, transform or profiler is watching."""
-    if torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
-        return False
-    keys = torch._C._dispatch_tls_local_include_set()
-    if keys not in (_USUAL_KEYS, _INFERENCE_KEYS):
+    if torch.compiler.is_compiling() or not is_dispatcher_idle():
         return False
     for value in values:
         if type(value) in ORDINARY_TYPES:
-            if value.is_neg() or value._is_zerotensor():
+            if value.is_neg() or may_be_lazy_zero(value):
                 return False
         elif isinstance(value, Tensor):
             return False

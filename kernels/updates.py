@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends.contract import NORM_EPS, Saved, UpdateWeights
+from g2n2_ext.backends.contract import NORM_EPS, UpdateWeights
+from g2n2_ext.backends.from_parts import Saved
 from g2n2_ext.kernels import tiles
 from g2n2_ext.kernels.mlp import mlp_backward_kernel, mlp_kernel
 from g2n2_ext.kernels.products import planar_matmul, planar_matmul_backward

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 
 from g2n2_ext.backends.contract import Kernels
+from g2n2_ext.backends.cpu import CpuKernels
+from g2n2_ext.backends.from_parts import FromParts
 from g2n2_ext.native import INSTRUCTION_SETS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -61,7 +63,7 @@ def backend_name(device: torch.device, dtype: torch.dtype) -> str:
 
 @functools.cache
 def load(name: str) -> Kernels:
-    """A back end's functions. The reference has only the primitives."""
+    """A back end's functions."""
     if name in INSTRUCTION_SETS:
-        return importlib.import_module("g2n2_ext.backends.cpu").CpuKernels(INSTRUCTION_SETS[name])
+        return FromParts(CpuKernels(INSTRUCTION_SETS[name]))  # type: ignore[return-value]
     return importlib.import_module("g2n2_ext.kernels" if name == "triton" else "g2n2_ext.backends.reference")

@@ -1,15 +1,19 @@
-"""What a back end computes.
+"""What a back end computes. `formulas.py` gives each fused op's formula.
 
-Arguments arrive checked and contiguous, and any of B, N and P may be 0. In a fixed-capacity layout the spare nodes
-and rows of inputs are never read, and those of outputs are zero. Results repeat bit for bit.
+Arguments arrive checked and contiguous, with their CUDA device current, and any of B, N and P may be 0. Autocast may
+be on, and must not change a result. Triton may get float32 weights with half features; a weight's gradient has the
+weight's dtype. In a fixed-capacity layout the padding rows of inputs are never read, and those of outputs are zero.
+Results are new tensors, and repeat bit for bit.
+
+`saved` is all that a forward pass keeps for its backward pass: a 1-D tensor of the features' dtype, whose contents are
+the back end's business. It has no elements unless `keep` is true. Then its length is what the op's `*_saved_size` gives
+from shapes alone, which may be symbolic. The backward pass does not change it.
 """
 
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from g2n2_ext.backends.buffers import new_result
 from g2n2_ext.layout import PairLayout
 
 NORM_EPS = 1e-5
@@ -32,27 +36,53 @@ class UpdateWeights(NamedTuple):
     lift: Tensor | None = None  # L5, [F, D]
 
 
-class Saved(NamedTuple):
-    """What an update keeps for its backward pass. A back end fills every element, in an order of its own."""
+class G2N2Weights(NamedTuple):
+    """The weights of a G²N² layer on `[N, D]` and `[P, C]`, or their gradients."""
 
-    hidden: Tensor  # [R, H]
-    statistics: Tensor  # [R, 2] in float32 or wider, for LayerNorm
-    product: Tensor  # [C, R rounded up to 16], or [0, ...] without that term
+    hidden: Tensor  # [H, C + C + F + C]
+    norm_scale: Tensor  # [H]
+    norm_shift: Tensor  # [H]
+    output: Tensor  # [O, H]
+    hadamard_left: Tensor  # L1, [C, C]
+    hadamard_right: Tensor  # L2, [C, C]
+    product_left: Tensor  # L3, [C, C]
+    product_right: Tensor  # L4, [C, C]
+    lift: Tensor  # L5, [F, D]
+    mixing: Tensor  # [O, D, D]
+    node_hidden: Tensor  # [G, D]
+    node_norm_scale: Tensor  # [G]
+    node_norm_shift: Tensor  # [G]
+    node_output: Tensor  # [E, G]
 
-    @staticmethod
-    def empty(rows: Tensor, weights: UpdateWeights, keep: bool) -> "Saved":
-        """Room for `rows`, or for no rows at all if there will be no backward pass."""
-        count = rows.shape[0] if keep else 0
-        channels = 0 if weights.product_left is None else rows.shape[1]
-        return Saved(
-            new_result(rows, count, weights.hidden.shape[0]),
-            rows.new_empty(count, 2, dtype=torch.float32) if rows.itemsize < 4 else new_result(rows, count, 2),
-            new_result(rows, channels, (count + 15) // 16 * 16),
-        )
+    @property
+    def on_pairs(self) -> UpdateWeights:
+        return UpdateWeights(*[getattr(self, name) for name in UpdateWeights._fields])
+
+    @property
+    def on_nodes(self) -> UpdateWeights:
+        return UpdateWeights(self.node_hidden, self.node_norm_scale, self.node_norm_shift, self.node_output)
 
 
-class Primitives(Protocol):
-    """The products and reductions, which every back end has."""
+class PPGNWeights(NamedTuple):
+    """The weights of a PPGN layer from `[P, C]` to `[P, O]`, or their gradients.
+
+    A matrix may have two further dimensions of size 1, as a 1×1 convolution's weight does.
+    """
+
+    left_inner_weight: Tensor  # [O, C]
+    left_inner_bias: Tensor  # [O], as every bias
+    left_outer_weight: Tensor  # [O, O]
+    left_outer_bias: Tensor
+    right_inner_weight: Tensor  # [O, C]
+    right_inner_bias: Tensor
+    right_outer_weight: Tensor  # [O, O]
+    right_outer_bias: Tensor
+    skip_weight: Tensor  # [O, C + O]
+    skip_bias: Tensor
+
+
+class Kernels(Protocol):
+    """The functions of a back end."""
 
     def matmul(self, a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpose_b: bool) -> Tensor:
         """out[i,j,c] = Σ_k a[i,k,c] b[k,j,c], `[P, C]`."""
@@ -72,39 +102,18 @@ class Primitives(Protocol):
         `reduce` is "sum", "mean" or "max". Reducing nothing gives 0, and the maximum passes NaN on.
         """
 
-
-class Kernels(Primitives, Protocol):
-    """The fused passes, which the compiled back ends add."""
-
     def pool_backward(
         self, grad: Tensor, rows: Tensor, pooled: Tensor, layout: PairLayout, of_pairs: bool, reduce: str
     ) -> Tensor:
         """The gradient of `rows`. Entries that tie for a maximum share its gradient evenly."""
 
-    def update(
-        self, rows: Tensor, x: Tensor | None, weights: UpdateWeights, saved: Saved, layout: PairLayout, of_pairs: bool
-    ) -> Tensor:
-        """`[R, O]`, filling `saved` unless it has no rows. Rows that are nodes come with no optional term."""
-
-    def update_backward(
-        self,
-        grad: Tensor,
-        rows: Tensor,
-        x: Tensor | None,
-        weights: UpdateWeights,
-        saved: Saved,
-        layout: PairLayout,
-        of_pairs: bool,
-    ) -> tuple[Tensor, Tensor | None, UpdateWeights]:
-        """The gradients of `rows`, `x` and `weights`."""
-
     def aggregate(self, pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout) -> Tensor:
         """out[i,e] = Σ_j,c,d pairs[i,j,c] x[j,d] weight[c,d,e], `[N, E]`."""
 
     def aggregate_backward(
-        self, grad: Tensor, grad_pairs: Tensor | None, pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout
+        self, grad: Tensor, pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `pairs` (a new tensor, with `grad_pairs` added in), `x` and `weight`."""
+        """The gradients of `pairs`, `x` and `weight`."""
 
     def linear(
         self, first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, layout: PairLayout, relu: bool
@@ -124,3 +133,55 @@ class Kernels(Primitives, Protocol):
         layout: PairLayout,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """The gradients of `first`, `second`, `weight` and the bias. `activated` is the output, if it had a ReLU."""
+
+    def update(
+        self, rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout, of_pairs: bool, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`[R, O]` and `saved`. Rows that are nodes come with no optional term."""
+
+    def update_backward(
+        self,
+        grad: Tensor,
+        rows: Tensor,
+        x: Tensor | None,
+        weights: UpdateWeights,
+        saved: Tensor,
+        layout: PairLayout,
+        of_pairs: bool,
+    ) -> tuple[Tensor, Tensor | None, UpdateWeights]:
+        """The gradients of `rows`, `x` and `weights`."""
+
+    def update_saved_size(self, rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout) -> int: ...
+
+    def g2n2_layer(
+        self, x: Tensor, pairs: Tensor, weights: G2N2Weights, layout: PairLayout, keep: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The new x `[N, E]`, the new pairs `[P, O]` and `saved`."""
+
+    def g2n2_layer_backward(
+        self,
+        grad_x: Tensor | None,
+        grad_pairs: Tensor | None,
+        x: Tensor,
+        pairs: Tensor,
+        weights: G2N2Weights,
+        new_pairs: Tensor,
+        saved: Tensor,
+        layout: PairLayout,
+    ) -> tuple[Tensor, Tensor, G2N2Weights]:
+        """The gradients of `x`, `pairs` and `weights`, from those of the results, of which one may be None.
+
+        Without `grad_x` the node side is skipped, and `mixing` and the four node weights get None.
+        """
+
+    def g2n2_layer_saved_size(self, x: Tensor, pairs: Tensor, weights: G2N2Weights, layout: PairLayout) -> int: ...
+
+    def ppgn_layer(self, pairs: Tensor, weights: PPGNWeights, layout: PairLayout, keep: bool) -> tuple[Tensor, Tensor]:
+        """`[P, O]` and `saved`."""
+
+    def ppgn_layer_backward(
+        self, grad: Tensor, pairs: Tensor, weights: PPGNWeights, saved: Tensor, layout: PairLayout
+    ) -> tuple[Tensor, PPGNWeights]:
+        """The gradients of `pairs` and `weights`."""
+
+    def ppgn_layer_saved_size(self, pairs: Tensor, weights: PPGNWeights, layout: PairLayout) -> int: ...

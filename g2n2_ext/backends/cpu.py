@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.backends.buffers import new_result
-from g2n2_ext.backends.contract import NORM_EPS, Saved, UpdateWeights
+from g2n2_ext.backends.contract import NORM_EPS, UpdateWeights
+from g2n2_ext.backends.from_parts import Saved
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import C, addresses
 

@@ -1,90 +1,180 @@
-"""The primitives in plain PyTorch, for every device and dtype that has no kernel."""
+"""`contract.Kernels` in plain PyTorch, for every device and dtype.
 
-from collections.abc import Iterator
+A forward pass saves nothing: its backward pass computes the formula again and differentiates it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from g2n2_ext.indexing import sum_rows
+from g2n2_ext.backends import formulas, primitives
+from g2n2_ext.backends.contract import G2N2Weights, PPGNWeights, UpdateWeights
 from g2n2_ext.layout import PairLayout
+from g2n2_ext.precision import cast, without_autocast
 
-PADDING_ALLOWED = 3  # padded pairs per real pair, before graphs are grouped by size
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-
-def matmul(a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpose_b: bool) -> Tensor:
-    formula = f"{'gkic' if transpose_a else 'gikc'},{'gjkc' if transpose_b else 'gkjc'}->gijc"
-    return _per_graph(formula, a, b, a.shape[1:], layout, ("pairs", "pairs", "pairs"))
-
-
-def matvec(pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
-    return _per_graph("gijc,gjd->gicd", pairs, x, (pairs.shape[1], x.shape[1]), layout, ("pairs", "nodes", "nodes"))
+_PLAIN = formulas.Formulas(primitives.matmul, primitives.matvec)
 
 
-def matvec_grad_pairs(grad: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
-    return _per_graph("gicd,gjd->gijc", grad, x, grad.shape[1:2], layout, ("nodes", "nodes", "pairs"))
+def _kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Like a compiled kernel, `function` then ignores autocast and records no graph."""
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        layout = next(value for value in (*arguments, *named.values()) if isinstance(value, PairLayout))
+        with torch.no_grad(), without_autocast(layout.device):
+            return function(*arguments, **named)
+
+    return run
 
 
-def matvec_grad_x(grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
-    # Two short sums round better than one over all (i, c).
-    terms = _per_graph("gicd,gijc->gjid", grad, pairs, grad.shape[2:], layout, ("nodes", "pairs", "pairs"))
-    real = torch.arange(layout.num_pairs, device=layout.device) < layout.pair_ptr[-1]
-    return _reduce(terms, layout.source.long(), real, layout.num_nodes, "sum")
+def _gradients(
+    formula: Callable, grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None], dtype: torch.dtype
+) -> list[Any]:
+    """The gradient of each input of `formula(*inputs)`, computed in `dtype`, or None if no result in use needs it."""
+    # Leaving inference mode also turns autograd back on inside a registered op. The hooks hide this graph from any
+    # outer ones, such as checkpointing's.
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        leaves = [None if tensor is None else _leaf(tensor) for tensor in inputs]
+        results = formula(*[cast(leaf, dtype) for leaf in leaves])
+        results = [results] if isinstance(results, Tensor) else results
+        outputs = [result for result, grad in zip(results, grads, strict=True) if grad is not None]
+        seeds = [grad for grad in grads if grad is not None]
+        given = [leaf for leaf in leaves if leaf is not None]
+        found = iter(torch.autograd.grad(outputs, given, seeds, allow_unused=True))
+    gradients = [None if leaf is None else next(found) for leaf in leaves]
+    return [None if gradient is None else gradient.contiguous() for gradient in gradients]
 
 
-def pool(rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:
-    row = torch.arange(rows.shape[0], device=rows.device)
-    if not of_pairs:
-        return _reduce(rows, layout.batch, row < layout.ptr[-1], layout.num_graphs, reduce)
-    source = layout.source.long()
-    off_diagonal = (row != layout.diagonal[source]) & (row < layout.pair_ptr[-1])
-    diagonal = layout.mask_nodes(rows.index_select(0, layout.diagonal))
-    return torch.cat([diagonal, _reduce(rows, source, off_diagonal, layout.num_nodes, reduce)], 1)
+def _leaf(tensor: Tensor) -> Tensor:
+    return (tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_()
 
 
-def _reduce(rows: Tensor, segment: Tensor, included: Tensor, segments: int, reduce: str) -> Tensor:
-    segment = torch.where(included, segment, segments)  # one more segment takes what is left out
-    wide = torch.where(included[:, None], rows, 0).to(torch.promote_types(rows.dtype, torch.float32))
-    count = sum_rows(torch.ones_like(segment), segment, segments + 1)[:, None]
-    if reduce == "max":
-        lowest = wide.new_full((segments + 1, rows.shape[1]), -torch.inf)
-        out = torch.where(count > 0, lowest.scatter_reduce(0, segment[:, None].expand_as(wide), wide, "amax"), 0)
-    else:
-        out = sum_rows(wide, segment, segments + 1) / (count.clamp(min=1) if reduce == "mean" else 1)
-    return out[:-1].to(rows.dtype)
+matmul = _kernel(primitives.matmul)
+matvec = _kernel(primitives.matvec)
+matvec_grad_pairs = _kernel(primitives.matvec_grad_pairs)
+matvec_grad_x = _kernel(primitives.matvec_grad_x)
+pool = _kernel(primitives.pool)
 
 
-def _per_graph(
-    formula: str, left: Tensor, right: Tensor, width: tuple[int, ...], layout: PairLayout, units: tuple[str, str, str]
+@_kernel
+def pool_backward(
+    grad: Tensor, rows: Tensor, pooled: Tensor, layout: PairLayout, of_pairs: bool, reduce: str
 ) -> Tensor:
-    """An einsum over padded graphs. `units` says whether left, right and the result have a row per node or pair."""
-    count = layout.num_pairs if units[2] == "pairs" else layout.num_nodes
-    left, right = (F.pad(t, (0, 0) * (t.dim() - 1) + (0, 1)) for t in (left, right))
-    out = left.new_zeros(count + 1, *width)
-    for places in _padded_groups(layout):
-        blocks = [
-            t.index_select(0, places[unit].flatten()).view(*places[unit].shape, *t.shape[1:])
-            for t, unit in ((left, units[0]), (right, units[1]))
-        ]
-        rows = places[units[2]].flatten()
-        out = out.index_copy(0, rows, torch.einsum(formula, blocks).reshape(len(rows), *width).to(out.dtype))
-    return out[:-1]
+    (grad_rows,) = _gradients(lambda rows: primitives.pool(rows, layout, of_pairs, reduce), [grad], [rows], rows.dtype)
+    return grad_rows
 
 
-def _padded_groups(layout: PairLayout) -> Iterator[dict[str, Tensor]]:
-    """For graphs of like size, their nodes `[G, n]` and pairs `[G, n, n]`. Padding points one past the last row."""
-    sizes = layout.sizes
-    groups: list[tuple[Tensor | slice, int]] = [(slice(None), layout.max_size)]
-    wasteful = layout.num_graphs * layout.max_size**2 > PADDING_ALLOWED * layout.num_pairs
-    if wasteful and not (sizes.is_cuda and torch.cuda.is_current_stream_capturing()):
-        size_class = (2 * sizes.clamp(min=1).log2()).ceil()
-        groups = [(member := size_class == value, int(sizes[member].max())) for value in size_class.unique()]
-    for graphs, size in groups:
-        local = torch.arange(size, device=layout.device)
-        n = sizes[graphs][:, None]
-        real = local < n
-        pairs = (layout.pair_ptr[:-1][graphs][:, None] + local * n)[:, :, None] + local
-        yield {
-            "nodes": torch.where(real, layout.ptr[:-1][graphs][:, None] + local, layout.num_nodes),
-            "pairs": torch.where(real[:, :, None] & real[:, None, :], pairs, layout.num_pairs),
-        }
+@_kernel
+def aggregate(pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout) -> Tensor:
+    return _PLAIN.aggregate(pairs, x, cast(weight, x.dtype), layout)
+
+
+@_kernel
+def aggregate_backward(
+    grad: Tensor, pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout
+) -> tuple[Tensor, Tensor, Tensor]:
+    formula = functools.partial(_PLAIN.aggregate, layout=layout)
+    grad_pairs, grad_x, grad_weight = _gradients(formula, [grad], [pairs, x, weight], x.dtype)
+    return grad_pairs, grad_x, grad_weight
+
+
+@_kernel
+def linear(
+    first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, layout: PairLayout, relu: bool
+) -> Tensor:
+    return formulas.linear(first, second, cast(weight, first.dtype), cast(bias, first.dtype), layout, relu)
+
+
+@_kernel
+def linear_backward(
+    grad: Tensor, first: Tensor, second: Tensor | None, weight: Tensor, activated: Tensor | None, layout: PairLayout
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    gated = grad if activated is None else grad.masked_fill(activated <= 0, 0)
+    formula = functools.partial(formulas.linear, layout=layout, relu=False)
+    inputs = [first, second, weight, weight.new_zeros(weight.shape[0])]  # no gradient depends on the bias's value
+    grad_first, grad_second, grad_weight, grad_bias = _gradients(formula, [gated], inputs, first.dtype)
+    return grad_first, grad_second, grad_weight, grad_bias
+
+
+@_kernel
+def update(
+    rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout, of_pairs: bool, keep: bool
+) -> tuple[Tensor, Tensor]:
+    return _PLAIN.update(rows, x, cast(weights, rows.dtype), layout, of_pairs), rows.new_empty(0)
+
+
+@_kernel
+def update_backward(
+    grad: Tensor,
+    rows: Tensor,
+    x: Tensor | None,
+    weights: UpdateWeights,
+    saved: Tensor,
+    layout: PairLayout,
+    of_pairs: bool,
+) -> tuple[Tensor, Tensor | None, UpdateWeights]:
+    def formula(rows: Tensor, x: Tensor | None, *weights: Any) -> Tensor:
+        return _PLAIN.update(rows, x, UpdateWeights(*weights), layout, of_pairs)
+
+    grad_rows, grad_x, *grad_weights = _gradients(formula, [grad], [rows, x, *weights], rows.dtype)
+    return grad_rows, grad_x, UpdateWeights(*grad_weights)
+
+
+def update_saved_size(rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout) -> int:
+    return 0
+
+
+@_kernel
+def g2n2_layer(
+    x: Tensor, pairs: Tensor, weights: G2N2Weights, layout: PairLayout, keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return *_PLAIN.g2n2_layer(x, pairs, cast(weights, pairs.dtype), layout), pairs.new_empty(0)
+
+
+@_kernel
+def g2n2_layer_backward(
+    grad_x: Tensor | None,
+    grad_pairs: Tensor | None,
+    x: Tensor,
+    pairs: Tensor,
+    weights: G2N2Weights,
+    new_pairs: Tensor,
+    saved: Tensor,
+    layout: PairLayout,
+) -> tuple[Tensor, Tensor, G2N2Weights]:
+    def formula(x: Tensor, pairs: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        return _PLAIN.g2n2_layer(x, pairs, G2N2Weights(*weights), layout)
+
+    for_x, for_pairs, *for_weights = _gradients(formula, [grad_x, grad_pairs], [x, pairs, *weights], pairs.dtype)
+    return for_x, for_pairs, G2N2Weights(*for_weights)
+
+
+def g2n2_layer_saved_size(x: Tensor, pairs: Tensor, weights: G2N2Weights, layout: PairLayout) -> int:
+    return 0
+
+
+@_kernel
+def ppgn_layer(pairs: Tensor, weights: PPGNWeights, layout: PairLayout, keep: bool) -> tuple[Tensor, Tensor]:
+    return _PLAIN.ppgn_layer(pairs, cast(weights, pairs.dtype), layout), pairs.new_empty(0)
+
+
+@_kernel
+def ppgn_layer_backward(
+    grad: Tensor, pairs: Tensor, weights: PPGNWeights, saved: Tensor, layout: PairLayout
+) -> tuple[Tensor, PPGNWeights]:
+    def formula(pairs: Tensor, *weights: Tensor) -> Tensor:
+        return _PLAIN.ppgn_layer(pairs, PPGNWeights(*weights), layout)
+
+    grad_pairs, *grad_weights = _gradients(formula, [grad], [pairs, *weights], pairs.dtype)
+    return grad_pairs, PPGNWeights(*grad_weights)
+
+
+def ppgn_layer_saved_size(pairs: Tensor, weights: PPGNWeights, layout: PairLayout) -> int:
+    return 0

@@ -14,6 +14,7 @@ from g2n2_ext.ops.activation import gelu
 from g2n2_ext.ops.plan import check_layout
 from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
+from g2n2_ext.torch_internals import assert_async
 
 LEVELS = ("graph", "node", "edge", "pair")
 
@@ -210,6 +211,6 @@ def _refuse_directed(adjacency: Tensor, edge_index: Tensor, layout: PairLayout) 
     message = "edge_index is directed: an edge lacks its reverse. Add the reverse edges, or set directed=True"
     symmetric = adjacency.index_select(0, layout.edge_rows(edge_index.flip(0), check=False)).all()
     if torch.compiler.is_compiling():
-        torch._assert_async(symmetric, message)
+        assert_async(symmetric, message)
     elif not symmetric:
         raise ValueError(message)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
-from g2n2_ext.ops.products import pair_matvec
+from g2n2_ext.ops.products import FORMULAS
 from g2n2_ext.ops.registry import PairOp
 
 
@@ -19,7 +19,7 @@ def pair_aggregate(pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout)
 
 
 def _composed(layout: PairLayout, pairs: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return layout.mask_nodes(pair_matvec(pairs, x, layout).flatten(1) @ weight.flatten(0, 1))
+    return FORMULAS.aggregate(pairs, x, weight, layout)
 
 
 AGGREGATE = PairOp(
@@ -33,7 +33,7 @@ AGGREGATE_BACKWARD = PairOp(
     "pair_aggregate_backward",
     "Tensor grad, Tensor pairs, Tensor x, Tensor weight",
     "(Tensor, Tensor, Tensor)",
-    run=lambda kernels, layout, grad, *tensors: kernels.aggregate_backward(grad, None, *tensors, layout),
+    run=lambda kernels, layout, grad, *tensors: kernels.aggregate_backward(grad, *tensors, layout),
     fake=lambda layout, grad, *tensors: tuple(tensor.new_empty(tensor.shape) for tensor in tensors),
 )
 AGGREGATE.register_backward(

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from g2n2_ext.backends import formulas
 from g2n2_ext.backends.contract import Kernels
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
@@ -30,8 +29,7 @@ def pair_linear(
 def _composed(
     layout: PairLayout, first: Tensor, second: Tensor | None, weight: Tensor, bias: Tensor, relu: bool
 ) -> Tensor:
-    out = F.linear(layout.mask_pairs(first if second is None else torch.cat([first, second], 1)), weight, bias)
-    return layout.mask_pairs(out.relu_() if relu else out)
+    return formulas.linear(first, second, weight, bias, layout, relu)
 
 
 def _run_backward(

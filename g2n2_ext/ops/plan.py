@@ -9,9 +9,9 @@ from torch import Tensor
 from g2n2_ext.backends import FLOATS, backend_name
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
+from g2n2_ext.torch_internals import CPU_HAS_BFLOAT16_PRODUCTS, is_transformed
 
 WIDE_IN_BFLOAT16 = 64
-_HAS_BFLOAT16_PRODUCTS = torch.cpu._is_avx512_bf16_supported()
 
 
 class Plan:
@@ -75,7 +75,7 @@ class Plan:
 
     def prefers_library(self, inputs: int, outputs: int) -> bool:
         """Whether to leave a linear map to torch: wide products in native bfloat16 beat our float32 ones."""
-        on_vectors = self.dtype == torch.bfloat16 and self.backend in INSTRUCTION_SETS and _HAS_BFLOAT16_PRODUCTS
+        on_vectors = self.dtype == torch.bfloat16 and self.backend in INSTRUCTION_SETS and CPU_HAS_BFLOAT16_PRODUCTS
         return self.backend == "reference" or (on_vectors and min(inputs, outputs) >= WIDE_IN_BFLOAT16)
 
     def feature(self, tensor: Tensor) -> Tensor:
@@ -90,10 +90,6 @@ class Plan:
 
     def result(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def cpu_backend(tensor: Tensor) -> str | None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends import reference
+from g2n2_ext.backends import primitives
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan
 from g2n2_ext.ops.registry import PairOp
@@ -33,7 +33,7 @@ def _pool(plan: Plan, rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: 
     widened = plan.autocast and rows.dtype == torch.float16  # its sums overflow, so autocast runs them in float32
     rows = rows.float() if widened else plan.feature(rows)
     if plan.backend == "reference":
-        return reference.pool(rows, layout, of_pairs, reduce)
+        return primitives.pool(rows, layout, of_pairs, reduce)
     pooled = POOL(plan.backend, layout, rows, of_pairs, reduce)
     return pooled if widened else plan.result(pooled)
 
@@ -58,6 +58,6 @@ POOL_BACKWARD = PairOp(
 )
 POOL.register_backward(
     lambda backend, layout, grads, arguments, kept, _: [POOL_BACKWARD(backend, layout, *grads, *kept, *arguments)],
-    composed=lambda layout, rows, *options: reference.pool(rows, layout, *options),
+    composed=lambda layout, rows, *options: primitives.pool(rows, layout, *options),
     keep=lambda pooled: [pooled],
 )

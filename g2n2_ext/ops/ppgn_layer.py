@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from g2n2_ext.backends.contract import Kernels
+from g2n2_ext.backends import load
+from g2n2_ext.backends.contract import Kernels, PPGNWeights
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.plan import Plan
-from g2n2_ext.ops.products import pair_matmul
+from g2n2_ext.ops.products import FORMULAS
 from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 DEPTH = 2
@@ -29,56 +29,29 @@ def ppgn_layer(pairs: Tensor, layout: PairLayout, weights: Sequence[Tensor]) -> 
     return plan.result(LAYER(plan.backend, layout, *tensors, needs_backward(tensors))[0])
 
 
-def _maps(weights: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    return [(weights[k], weights[k + 1]) for k in range(0, len(_WEIGHTS), 2)]
-
-
 def _composed(layout: PairLayout, pairs: Tensor, *rest: Any) -> Tensor:
-    *maps, skip = [(weight.flatten(1), bias) for weight, bias in _maps(rest)]
-    left, right = (
-        pair_linear(pair_linear(pairs, layout, *inner, relu=True), layout, *outer, relu=True)
-        for inner, outer in (maps[:2], maps[2:])
-    )
-    return pair_linear(pairs, layout, *skip, joined=pair_matmul(left, right, layout))
+    return FORMULAS.ppgn_layer(pairs, PPGNWeights(*rest[:10]), layout)
 
 
 def _run(kernels: Kernels, layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    (*maps, skip), keep, factors, hidden = _maps(rest), rest[-1], [], []
-    for inner, outer in (maps[:2], maps[2:]):
-        hidden.append(kernels.linear(pairs, None, *inner, layout, True))
-        factors.append(kernels.linear(hidden[-1] if keep else hidden.pop(), None, *outer, layout, True))
-    product = kernels.matmul(factors[0], factors[1], layout, False, False)
-    kept = [*hidden, *factors, product] if keep else [pairs.new_empty(0) for _ in range(5)]
-    del factors
-    return kernels.linear(pairs, product, *skip, layout, False), *kept
+    return kernels.ppgn_layer(pairs, PPGNWeights(*rest[:-1]), layout, rest[-1])
 
 
-def _fake(layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    shape = pairs.shape[0], rest[0].shape[0]
-    return pairs.new_empty(shape), *[pairs.new_empty(shape if rest[-1] else 0) for _ in range(5)]
+def _fake(backend: str, layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    size = load(backend).ppgn_layer_saved_size(pairs, PPGNWeights(*rest[:-1]), layout) if rest[-1] else 0
+    return pairs.new_empty(pairs.shape[0], rest[0].shape[0]), pairs.new_empty(size)
 
 
-def _run_backward(kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Tensor) -> list[Tensor]:
-    hidden, factors, product, pairs, maps = rest[:2], rest[2:4], rest[4], rest[5], rest[6::2]
-    grad_pairs, grad_product, *for_skip = kernels.linear_backward(grad, pairs, product, maps[4], None, layout)
-    assert grad_product is not None
-    products = (grad_product, factors[1], layout, False, True), (factors[0], grad_product, layout, True, False)
-    found: list[Tensor] = []
-    for side, operands in enumerate(products):
-        inner, outer = maps[2 * side : 2 * side + 2]
-        grad, _, *for_outer = kernels.linear_backward(
-            kernels.matmul(*operands), hidden[side], None, outer, factors[side], layout
-        )
-        grad, _, *for_inner = kernels.linear_backward(grad, pairs, None, inner, hidden[side], layout)
-        grad_pairs += grad
-        found += for_inner + for_outer
-    return [grad_pairs, *found, *for_skip]
+def _run_backward(
+    kernels: Kernels, layout: PairLayout, grad: Tensor, saved: Tensor, pairs: Tensor, *weights: Tensor
+) -> list[Tensor]:
+    grad_pairs, grad_weights = kernels.ppgn_layer_backward(grad, pairs, PPGNWeights(*weights), saved, layout)
+    return [grad_pairs, *grad_weights]
 
 
 _INPUTS = tensor_schema("pairs", *_WEIGHTS)
-_KEPT = tensor_schema("left_hidden", "right_hidden", "left", "right", "product")
-LAYER = PairOp("ppgn_layer", f"{_INPUTS}, bool keep", f"({', '.join(['Tensor'] * 6)})", _run, _fake)
-LAYER_BACKWARD = gradient_op("ppgn_layer_backward", f"Tensor grad, {_KEPT}", _INPUTS, _run_backward)
+LAYER = PairOp("ppgn_layer", f"{_INPUTS}, bool keep", "(Tensor, Tensor)", _run, _fake, True)
+LAYER_BACKWARD = gradient_op("ppgn_layer_backward", "Tensor grad, Tensor saved", _INPUTS, _run_backward)
 LAYER.register_backward(
     lambda backend, layout, grads, arguments, kept, _: LAYER_BACKWARD(backend, layout, *grads, *kept, *arguments[:-1]),
     _composed,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from g2n2_ext.backends import reference
+from g2n2_ext.backends import primitives
+from g2n2_ext.backends.formulas import Formulas
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan
 from g2n2_ext.ops.registry import PairOp
@@ -17,7 +18,7 @@ def pair_matmul(a: Tensor, b: Tensor, layout: PairLayout) -> Tensor:
         raise ValueError(f"b has {b.shape[1]} channels, but a has {a.shape[1]}")
     a, b = plan.feature(a), plan.feature(b)
     if plan.transformed:
-        return reference.matmul(a, b, layout, False, False)
+        return primitives.matmul(a, b, layout, False, False)
     return plan.result(MATMUL(plan.backend, layout, a, b, False, False))
 
 
@@ -26,10 +27,11 @@ def pair_matvec(pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
     plan = Plan(layout, {"pairs": pairs}, {"x": x})
     pairs, x = plan.feature(pairs), plan.feature(x)
     if plan.transformed:
-        return reference.matvec(pairs, x, layout)
+        return primitives.matvec(pairs, x, layout)
     return plan.result(MATVEC(plan.backend, layout, pairs, x))
 
 
+FORMULAS = Formulas(pair_matmul, pair_matvec)
 MATMUL = PairOp(
     "pair_matmul",
     "Tensor a, Tensor b, bool transpose_a, bool transpose_b",

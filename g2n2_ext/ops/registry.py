@@ -9,6 +9,7 @@ from torch import Tensor
 from g2n2_ext import backends
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import are_ordinary
+from g2n2_ext.torch_internals import bare_apply
 
 _LIBRARY = torch.library.Library("g2n2_ext", "FRAGMENT")
 _SHARED = (
@@ -26,13 +27,19 @@ class PairOp:
     straight to `run` and the gradient formula. Of several results they may return only the differentiable ones.
     """
 
-    def __init__(self, name: str, arguments: str, results: str, run: Callable, fake: Callable) -> None:
+    def __init__(
+        self, name: str, arguments: str, results: str, run: Callable, fake: Callable, sized: bool = False
+    ) -> None:
         self._name, self._kernel = name, run
         self._with_graph: Callable | None = None
         _LIBRARY.define(f"{name}({_SHARED}, {arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, lambda *every: self._run(*_unpack(every)), "CompositeExplicitAutograd")
         self.overload = getattr(torch.ops.g2n2_ext, name).default
-        torch.library.register_fake(self.overload, lambda *every: fake(_unpack(every)[1], *every[_OWN:]), lib=_LIBRARY)
+        torch.library.register_fake(
+            self.overload,
+            lambda *every: fake(*(_unpack(every)[0:2] if sized else _unpack(every)[1:2]), *every[_OWN:]),
+            lib=_LIBRARY,
+        )
 
     def __call__(self, backend: str, layout: PairLayout, *arguments: Any) -> Any:
         if backend == "reference" or not are_ordinary(arguments):
@@ -98,8 +105,7 @@ class PairOp:
         torch.library.register_autograd(self.overload, gradients, setup_context=setup_context, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
         function: Any = type(f"g2n2_ext_{self._name}", (torch.autograd.Function,), methods)
-        # Function.apply itself only adds support for torch.func.
-        self._with_graph = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._with_graph = bare_apply(function)
 
 
 def tensor_schema(*names: str) -> str:

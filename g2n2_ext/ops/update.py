@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from g2n2_ext.backends.contract import NORM_EPS, Kernels, Saved, UpdateWeights
+from g2n2_ext.backends import load
+from g2n2_ext.backends.contract import Kernels, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.plan import Plan, free_size
-from g2n2_ext.ops.products import pair_matmul
+from g2n2_ext.ops.products import FORMULAS
 from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
@@ -64,29 +63,9 @@ def planned_update(
 ) -> Tensor:
     check_update_weights(plan, weights, rows.shape[1], 0 if x is None else x.shape[1])
     if not is_fused(plan, weights):
-        return composed_update(rows, x, weights, layout, of_pairs)
+        return FORMULAS.update(rows, x, weights, layout, of_pairs)
     tensors = [plan.feature(rows), None if x is None else plan.feature(x), *plan.weights(weights)]
     return plan.result(UPDATE(plan.backend, layout, *tensors, of_pairs, needs_backward(tensors))[0])
-
-
-def composed_update(rows: Tensor, x: Tensor | None, w: UpdateWeights, layout: PairLayout, of_pairs: bool) -> Tensor:
-    """The update from separate ops: the reference, and the path for wide layers and second derivatives."""
-    mask = layout.mask_pairs if of_pairs else layout.mask_nodes
-    rows = mask(rows)
-    terms = [rows]
-    if w.hadamard_left is not None and w.hadamard_right is not None:
-        terms.append(F.linear(rows, w.hadamard_left) * F.linear(rows, w.hadamard_right))
-    lifted_from = len(terms) * rows.shape[1]
-    if w.product_left is not None and w.product_right is not None:
-        terms.append(pair_matmul(F.linear(rows, w.product_left), F.linear(rows, w.product_right), layout))
-    if x is None or w.lift is None:
-        hidden = F.linear(torch.cat(terms, 1), w.hidden)
-    else:  # the diagonal term touches N rows, not P
-        before, on_lifted, after = w.hidden.tensor_split([lifted_from, lifted_from + w.lift.shape[0]], 1)
-        lifted = F.linear(F.linear(layout.mask_nodes(x), w.lift), on_lifted)
-        hidden = F.linear(torch.cat(terms, 1), torch.cat([before, after], 1)).index_add(0, layout.diagonal, lifted)
-    normed = F.layer_norm(hidden, hidden.shape[1:], w.norm_scale, w.norm_shift, NORM_EPS)
-    return mask(F.linear(F.gelu(normed), w.output))
 
 
 def check_update_weights(plan: Plan, w: UpdateWeights, channels: int, node_channels: int, prefix: str = "") -> None:
@@ -108,19 +87,20 @@ def is_fused(plan: Plan, weights: UpdateWeights) -> bool:
 
 def _run(kernels: Kernels, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     weights, (of_pairs, keep) = UpdateWeights(*rest[:-2]), rest[-2:]
-    saved = Saved.empty(rows, weights, keep)
-    return kernels.update(rows, x, weights, saved, layout, of_pairs), *saved
+    return kernels.update(rows, x, weights, layout, of_pairs, keep)
 
 
-def _fake(layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+def _fake(backend: str, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     weights = UpdateWeights(*rest[:-2])
-    return rows.new_empty(rows.shape[0], weights.output.shape[0]), *Saved.empty(rows, weights, rest[-1])
+    return rows.new_empty(rows.shape[0], weights.output.shape[0]), rows.new_empty(
+        load(backend).update_saved_size(rows, x, weights, layout) if rest[-1] else 0
+    )
 
 
 def _run_backward(
     kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Any
 ) -> list[Tensor]:  # one for each argument of the update that is not None
-    saved, (rows, x), weights, of_pairs = Saved(*rest[:3]), rest[3:5], UpdateWeights(*rest[5:-1]), rest[-1]
+    saved, (rows, x), weights, of_pairs = rest[0], rest[1:3], UpdateWeights(*rest[3:-1]), rest[-1]
     grad_rows, grad_x, grad_weights = kernels.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
     return [found for found in (grad_rows, grad_x, *grad_weights) if found is not None]
 
@@ -135,11 +115,11 @@ def _backward(
 _TENSORS = "Tensor rows, Tensor? x, " + ", ".join(
     f"Tensor{'?' if name in UpdateWeights._field_defaults else ''} {name}" for name in UpdateWeights._fields
 )
-UPDATE = PairOp("update", f"{_TENSORS}, bool of_pairs, bool keep", "(Tensor, Tensor, Tensor, Tensor)", _run, _fake)
-_GIVEN = tensor_schema("grad", "saved_hidden", "statistics", "product")
+UPDATE = PairOp("update", f"{_TENSORS}, bool of_pairs, bool keep", "(Tensor, Tensor)", _run, _fake, True)
+_GIVEN = tensor_schema("grad", "saved")
 UPDATE_BACKWARD = gradient_op("update_backward", _GIVEN, f"{_TENSORS}, bool of_pairs", _run_backward)
 UPDATE.register_backward(
     _backward,
-    composed=lambda layout, rows, x, *rest: composed_update(rows, x, UpdateWeights(*rest[:-2]), layout, rest[-2]),
+    composed=lambda layout, rows, x, *rest: FORMULAS.update(rows, x, UpdateWeights(*rest[:-2]), layout, rest[-2]),
     keep=lambda results: results[1:],
 )

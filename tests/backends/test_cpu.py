@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from g2n2_ext.backends.contract import Saved, UpdateWeights
+from g2n2_ext.backends.contract import UpdateWeights
 from g2n2_ext.backends.cpu import CpuKernels
+from g2n2_ext.backends.from_parts import FromParts
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
 
@@ -102,8 +103,8 @@ def update_weights(channels, hidden, outputs, hadamard=True, product=True, lift=
 
 
 def run_update(kernels, rows, x, weights, grad, layout, of_pairs=True):
-    saved = Saved.empty(rows, weights, keep=True)
-    out = kernels.update(rows, x, weights, saved, layout, of_pairs)
+    kernels = FromParts(kernels)
+    out, saved = kernels.update(rows, x, weights, layout, of_pairs, keep=True)
     grad_rows, grad_x, grad_weights = kernels.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
     return [out, grad_rows, grad_x, *grad_weights], saved
 
@@ -129,9 +130,8 @@ def check_update(kernels, batch, weights, channels, of_pairs=True):
     x = None if weights.lift is None else batch.random(False, weights.lift.shape[1])
     results, saved = run_update(kernels, rows, x, weights, grad, batch.layout, of_pairs)
     assert_matches(results, formula, (rows, x, *weights), grad)
-    assert all(tensor.isfinite().all() for tensor in saved)
-    nothing = Saved.empty(rows, weights, keep=False)
-    assert torch.equal(kernels.update(rows, x, weights, nothing, batch.layout, of_pairs), results[0])
+    assert saved.isfinite().all()
+    assert torch.equal(FromParts(kernels).update(rows, x, weights, batch.layout, of_pairs, keep=False)[0], results[0])
 
 
 def check_matmul(kernels, batch, channels):
@@ -304,7 +304,9 @@ def test_backward_may_use_other_threads_than_forward(threads):
     rows, x, weights, grad, layout = layer_inputs()
     results, saved = run_update(BEST, rows, x, weights, grad, layout)
     threads(3)
-    torch.testing.assert_close(BEST.update_backward(grad, rows, x, weights, saved, layout, True)[0], results[1])
+    torch.testing.assert_close(
+        FromParts(BEST).update_backward(grad, rows, x, weights, saved, layout, True)[0], results[1]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
