@@ -17,10 +17,9 @@ from spectral.signals import BORDER, FILTERS, generate_grid, read_grid
 from spectral.task import AMPLITUDES, FilterTask
 
 from g2n2_ext.cli.train import DeviceOption
+from g2n2_ext.files import save_figure, write_json
 from g2n2_ext.train.checkpoint import Checkpoint
-from g2n2_ext.train.files import write_json
 from g2n2_ext.train.loop import Fit
-from g2n2_ext.train.plots import save_figure
 from g2n2_ext.train.ranks import Ranks, choose_device
 from g2n2_ext.train.run import METRICS, check_resumable
 

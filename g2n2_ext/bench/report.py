@@ -14,7 +14,7 @@ from rich.table import Table
 
 from g2n2_ext.bench.harness import MODES, Comparison, Measurement
 from g2n2_ext.bench.machine import describe_machine
-from g2n2_ext.train.files import write_json
+from g2n2_ext.files import write_json
 
 LOG_WIDTH = 400  # in a file or a pipe, rich would squeeze tables into 80 columns
 

@@ -74,8 +74,8 @@ def compare(
         for edit in edits:
             print(f"  {_describe(edit)}")
     if draw:
+        from g2n2_ext.files import save_figure
         from g2n2_ext.ged.drawing import draw_matching
-        from g2n2_ext.train.plots import save_figure
 
         save_figure(draw_matching(g, h, mapping, edits, node_label, edge_label, (first.name, second.name)), draw)
 

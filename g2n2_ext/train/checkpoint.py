@@ -13,7 +13,7 @@ from torch import Tensor
 from g2n2_ext.data import Encoding
 from g2n2_ext.nn import G2N2, PPGN
 from g2n2_ext.nn.model import PairModel
-from g2n2_ext.train.files import load_checkpoint, save_checkpoint
+from g2n2_ext.train.checkpoint_file import load_checkpoint, save_checkpoint
 from g2n2_ext.train.settings import Settings
 
 FORMAT, VERSION = "g2n2 train", 2

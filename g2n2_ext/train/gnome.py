@@ -14,7 +14,7 @@ from torch import Tensor
 from g2n2_ext.ged import LearnedDistance, edit_distance
 from g2n2_ext.ged.packed import PackedGraphs
 from g2n2_ext.ops.matching import matching_cdist
-from g2n2_ext.train.files import load_checkpoint, save_checkpoint
+from g2n2_ext.train.checkpoint_file import load_checkpoint, save_checkpoint
 from g2n2_ext.train.muon import BatchedMuon
 
 FORMAT, VERSION = "GNOME", 1

@@ -1,20 +1,9 @@
 """Pictures, drawn without pyplot so that no window or global state is involved."""
 
-import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-
-from g2n2_ext.train.files import write_atomically
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    """Write atomically, in the format that the suffix names."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=path.suffix[1:] or "png", dpi=130)
-    write_atomically(path, buffer.getvalue())
 
 
 def learning_curve(title: str, panels: Mapping[str, Mapping[str, Sequence[float]]], chosen_epoch: int) -> Figure:

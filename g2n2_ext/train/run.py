@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from g2n2_ext.data import Graphs, split_graphs
+from g2n2_ext.files import save_figure, write_json
 from g2n2_ext.train.checkpoint import MODEL, Checkpoint
-from g2n2_ext.train.files import write_json
 from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
-from g2n2_ext.train.plots import learning_curve, save_figure
+from g2n2_ext.train.plots import learning_curve
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.task import Task

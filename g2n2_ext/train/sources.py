@@ -13,7 +13,7 @@ from rich.progress import track
 from g2n2_ext.data import Graphs, read_tu
 from g2n2_ext.data.qm9 import MOLECULES, convert_molecules, qm9_rows, read_molecules
 from g2n2_ext.data.tu import fetch_tu
-from g2n2_ext.train.files import write_atomically
+from g2n2_ext.files import write_atomically
 
 
 def load_graphs(source: str, root: Path | None = None) -> Graphs:

@@ -7,7 +7,7 @@ import torch
 
 from g2n2_ext.data import read_tu
 from g2n2_ext.train.checkpoint import FORMAT, Checkpoint
-from g2n2_ext.train.files import save_checkpoint
+from g2n2_ext.train.checkpoint_file import save_checkpoint
 from g2n2_ext.train.loop import Observer
 from g2n2_ext.train.predict import predict
 from g2n2_ext.train.ranks import Ranks

@@ -9,7 +9,7 @@ import torch
 
 from g2n2_ext.ged import LearnedDistance
 from g2n2_ext.ged.generate import training_graphs
-from g2n2_ext.train.files import save_checkpoint
+from g2n2_ext.train.checkpoint_file import save_checkpoint
 from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, load_model, save_model, score
 from g2n2_ext.train.muon import BatchedMuon
 

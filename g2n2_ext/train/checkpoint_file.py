@@ -1,8 +1,6 @@
-"""Files that are replaced whole or not at all."""
+"""The file around any checkpoint: a format name, a version, and checks against damage."""
 
 import io
-import json
-import os
 import warnings
 import zipfile
 from pathlib import Path
@@ -10,26 +8,9 @@ from typing import Any
 
 import torch
 
+from g2n2_ext.files import write_atomically
+
 _ZIP_MAGIC = b"PK\x03\x04"
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path`. After a kill, Ctrl-C or a full disk it holds either its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, f"{json.dumps(content, indent=2, allow_nan=False)}\n".encode())
 
 
 def save_checkpoint(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:

@@ -1,13 +1,12 @@
-import errno
-import os
 import zipfile
 from fractions import Fraction
 
 import pytest
 import torch
 
-from g2n2_ext.train.files import load_checkpoint, save_checkpoint, write_atomically
-from g2n2_ext.train.plots import learning_curve, save_figure
+from g2n2_ext.files import save_figure
+from g2n2_ext.train.checkpoint_file import load_checkpoint, save_checkpoint
+from g2n2_ext.train.plots import learning_curve
 
 
 @pytest.fixture
@@ -20,19 +19,6 @@ def saved(tmp_path):
 def test_round_trip(saved):
     assert torch.equal(load_checkpoint(saved, "toy", 2)["weight"], torch.arange(1000.0))
     assert torch.load(saved, weights_only=True)["version"] == 1
-
-
-@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
-def test_a_failed_write_keeps_the_old_file(saved, monkeypatch, failure):
-    def fail(descriptor):
-        raise failure
-
-    before = saved.read_bytes()
-    monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(type(failure)):
-        write_atomically(saved, b"new")
-    assert saved.read_bytes() == before
-    assert list(saved.parent.iterdir()) == [saved]
 
 
 @pytest.mark.parametrize("length", [0, 3, 100, -1])
