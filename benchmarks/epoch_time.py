@@ -19,10 +19,11 @@ from g2n2_ext.backends import backend_name
 from g2n2_ext.bench.machine import use_precision
 from g2n2_ext.bench.measure import synchronize
 from g2n2_ext.data import Split, split_graphs
+from g2n2_ext.devices import choose_device
 from g2n2_ext.train.checkpoint import CheckpointWriter
 from g2n2_ext.train.evaluation import graph_losses
 from g2n2_ext.train.loop import Fit, Observer
-from g2n2_ext.train.ranks import Ranks, choose_device
+from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.sources import load_graphs
 from g2n2_ext.train.task import Task

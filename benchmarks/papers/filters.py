@@ -17,10 +17,11 @@ from spectral.signals import BORDER, FILTERS, generate_grid, read_grid
 from spectral.task import AMPLITUDES, FilterTask
 
 from g2n2_ext.cli.train import DeviceOption
+from g2n2_ext.devices import choose_device
 from g2n2_ext.files import save_figure, write_json
 from g2n2_ext.train.checkpoint import Checkpoint
 from g2n2_ext.train.loop import Fit
-from g2n2_ext.train.ranks import Ranks, choose_device
+from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.run import METRICS, check_resumable
 
 SIDE, SEEDS = 30, 10

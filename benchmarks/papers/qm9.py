@@ -25,8 +25,9 @@ from g2n2_ext.cli import run_app
 from g2n2_ext.cli.train import DeviceOption, RootOption
 from g2n2_ext.data import split_graphs
 from g2n2_ext.data.resident import Batch
+from g2n2_ext.devices import choose_device
 from g2n2_ext.train.evaluation import graph_losses
-from g2n2_ext.train.ranks import Ranks, choose_device
+from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.run import train_run
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.sources import load_graphs

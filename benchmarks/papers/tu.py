@@ -16,7 +16,8 @@ from experiment import Epochs, Heartbeat, Out, Quick, choose, print_table, run_f
 
 from g2n2_ext.cli.train import DeviceOption, RootOption
 from g2n2_ext.data import Graphs, split_graphs
-from g2n2_ext.train.ranks import Ranks, choose_device
+from g2n2_ext.devices import choose_device
+from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.run import train_run
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.sources import load_graphs

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from g2n2_ext.bench.measure import time_step
+from g2n2_ext.devices import gpu_obstacle
 from g2n2_ext.native import INSTRUCTION_SETS, C
 
 # The tensors' dtype. tf32 is float32 under torch.set_float32_matmul_precision("high"), and autocast is to bfloat16.
@@ -61,7 +62,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
 def describe_machine() -> dict[str, str]:
     """Versions, the build and the hardware."""
     facts = {name: _version(name) for name in ("g2n2_ext", "torch", "triton", "torch_geometric")}
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    gpus = [gpu_obstacle(index) or torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return facts | {
         "python": platform.python_version(),
         "compiler": C.compiler,

@@ -37,14 +37,13 @@ def bench(
     list_: Annotated[bool, typer.Option("--list", help="Show the workloads and their groups.")] = False,
 ) -> None:
     """Time our layers beside plain PyTorch, and our assignment solver beside its peers, after checking every answer."""
-    import torch
-
     from g2n2_ext.bench import Case, assignment, compare, print_summary, print_table, save_chart, save_json
     from g2n2_ext.bench.layers import LayerProblem
     from g2n2_ext.bench.machine import PRECISIONS, use_precision
     from g2n2_ext.bench.plain import BASELINES, PLAIN
     from g2n2_ext.bench.warm import warm_caches
     from g2n2_ext.bench.workloads import GROUPS, Workload, parse_sizes, select_workloads
+    from g2n2_ext.devices import choose_device
 
     if list_:
         for groups, width in (GROUPS, 16), (assignment.GROUPS, 22):
@@ -68,10 +67,7 @@ def bench(
     names = [name for name in BASELINES if not (quick and name.endswith("-compiled"))]
     if baselines is not None:
         names = [name for name in _names("--baselines", baselines, (*BASELINES, "none")) if name != "none"]
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    if device is not None and device not in devices:
-        raise ValueError(f"--device must be {' or '.join(devices)} on this machine, not {device!r}")
-    where = torch.device(device or devices[-1])
+    where = choose_device(device)
     if "tf32" in precisions and where.type == "cpu":
         raise ValueError("--dtype tf32 needs a GPU")
     _check_outputs(json, chart, overwrite)

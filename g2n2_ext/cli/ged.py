@@ -45,10 +45,10 @@ def compare(
     edge_substitute: Cost = 1,
 ) -> None:
     """Bound the edit distance between two graphs, and list the edits. Needs no training."""
+    from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import EditCosts, edit_distance, edit_path
     from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.ged.packed import Vocabulary
-    from g2n2_ext.train.ranks import choose_device
 
     if draw and draw.suffix.lower() not in PICTURE_SUFFIXES:
         raise ValueError(f"--draw needs a name that ends in {', '.join(PICTURE_SUFFIXES)}, not {draw}")
@@ -99,12 +99,12 @@ def train(
     """Train a GNOME model on edit distances, at unit costs, that are computed here."""
     import torch
 
+    from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import LearnedDistance
     from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.ged.generate import training_graphs
     from g2n2_ext.ged.packed import Vocabulary
     from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, save_model, score
-    from g2n2_ext.train.ranks import choose_device
 
     if out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
         raise ValueError(f"cannot write {out}: --out must name a file in a folder that exists and is writable")
@@ -159,10 +159,10 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find the graphs nearest to a query under a trained model's distance."""
+    from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import GraphIndex, edit_distance
     from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.train.gnome import load_model
-    from g2n2_ext.train.ranks import choose_device
 
     if k is not None and radius is not None:
         raise ValueError("give -k or --radius, not both")

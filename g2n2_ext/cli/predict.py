@@ -18,10 +18,10 @@ def predict(
 ) -> None:
     """Predict each graph's class or targets, as CSV."""
     from g2n2_ext.cli.progress import plain_console, show
+    from g2n2_ext.devices import choose_device
     from g2n2_ext.files import write_atomically
     from g2n2_ext.train import predict as prediction
     from g2n2_ext.train.checkpoint import MODEL, Checkpoint
-    from g2n2_ext.train.ranks import choose_device
     from g2n2_ext.train.sources import load_graphs
 
     if out and out.exists() and not overwrite:

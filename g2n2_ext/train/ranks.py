@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from g2n2_ext.devices import choose_device
+
 T = TypeVar("T")
 
 
@@ -57,20 +59,6 @@ class Ranks:
         finally:
             if self.leads:
                 self.agree(None)
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or else this rank's GPU if every rank on this machine can have one, or else the CPU."""
-    if name is None:
-        name = "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name not in present:
-        raise ValueError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *present])}")
-    return torch.device(name)
 
 
 @contextmanager

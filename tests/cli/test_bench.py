@@ -36,7 +36,7 @@ def test_own_sizes_give_a_table_json_and_chart(tmp_path):
         ("--dtype int8", "--dtype takes"),
         ("--dtype tf32 --device cpu", "needs a GPU"),
         ("--baselines sparse", "--baselines takes"),
-        ("--device tpu", "--device must be"),
+        ("--device tpu", "there is no device"),
         ("--model ppgn", "--model goes with --sizes"),
         ("--chart out.doc", "--chart must end in"),
     ],
