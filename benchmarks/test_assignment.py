@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from g2n2_ext.bench.assignment import WORKLOADS
-from g2n2_ext.bench.measure import relative_error, synchronize
+from g2n2_ext.bench.measure import synchronize
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -26,6 +26,6 @@ def test_solver(benchmark, workload, device, name):
     if contender.skip:
         pytest.skip(contender.skip)
     step = contender.prepare()
-    assert relative_error(contender.answer(step()), case.expected) <= case.tolerance
+    assert not case.yardstick.faults(contender.answer(step()))
     benchmark.group = f"{case.name}, {device}"
     benchmark(lambda: (step(), synchronize(case.device)))

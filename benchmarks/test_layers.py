@@ -8,7 +8,7 @@ import torch
 from g2n2_ext.bench.harness import skip_reason
 from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.machine import PRECISIONS, use_precision
-from g2n2_ext.bench.measure import capture, peak_memory, relative_error, synchronize
+from g2n2_ext.bench.measure import capture, peak_memory, synchronize
 from g2n2_ext.bench.plain import BASELINES
 from g2n2_ext.bench.workloads import WORKLOADS
 
@@ -40,6 +40,6 @@ def test_forward_and_backward(benchmark, workload, device, precision, name, mode
         if mode == "replay":
             step, result = capture(step)
             step()
-        assert relative_error(contender.answer(result), case.expected) <= case.tolerance
+        assert not case.yardstick.faults(contender.answer(result), contender.least_tolerance)
         benchmark.group = f"{case.name}, {device}, {mode}"
         benchmark(lambda: (step(), synchronize(case.device)))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from g2n2_ext import PairLayout, nn, use_backend
+from g2n2_ext import PairLayout, nn
 from g2n2_ext.bench.measure import relative_error
+from tests.targets import assert_within_tolerance
 
 WIDTH = 16
 SIZES = (5, 1, 9, 3)
@@ -77,12 +78,14 @@ def step(module, batch, forward=run):
 
 
 def assert_accurate(compute, module, batch, dtype=torch.float32, exact=step):
-    """`compute(module, batch)` errs at most 4× as much as plain PyTorch, or by a few ulps, both against float64."""
-    expected = exact(copy.deepcopy(module).double(), batch.to(torch.float64))
-    with use_backend("reference"):
-        plain = relative_error(compute(module, batch), expected)
-    assert plain < 0.5, "plain PyTorch must be right too, or there is no yardstick"
-    assert relative_error(compute(module, batch), expected) <= 4 * max(plain, torch.finfo(dtype).eps)
+    """Each tensor of `compute(module, batch)` is within the derived tolerance. `dtype` is what it computes in."""
+
+    def on_features(function, module):
+        return lambda features: function(module, batch._replace(features=[f.requires_grad_() for f in features]))
+
+    plain, in_float64 = on_features(compute, module), on_features(exact, copy.deepcopy(module).double())
+    right = assert_within_tolerance(compute(module, batch), plain, in_float64, batch.features, dtype)
+    assert max(right.tolerances) < 2, "plain PyTorch must be right too, or there is no yardstick"
 
 
 def assert_equal(found, expected):

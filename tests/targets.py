@@ -1,13 +1,14 @@
 """Where one test body runs, and the derived tolerance that it is held to."""
 
 import importlib.util
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from g2n2_ext import PairLayout, use_backend
-from g2n2_ext.bench.measure import an_ulp_away
+from g2n2_ext.bench.tolerance import backward_gain, yardstick
 from g2n2_ext.native import INSTRUCTION_SETS
 
 
@@ -63,37 +64,17 @@ def outputs_and_gradients(function, inputs, gain=1):
     return [result.detach() for result in results] + [gradient / gain for gradient in gradients]
 
 
-def rounded_anew(tensor):
-    """float64 has no wider type to show its error. An ulp's change of the inputs makes it round differently."""
-    return an_ulp_away(tensor) if tensor.dtype == torch.float64 else tensor
-
-
-def largest_error(found, exact):
-    return (found.double() - exact).abs().max().item() if exact.numel() else 0.0
-
-
-def assert_within_tolerance(ours, exact, plain_error, name):
-    """Our error is at most 4× that of plain PyTorch at the same dtype, or 4 ulps of the largest value."""
-    assert ours.shape == exact.shape, name
-    ulp = torch.finfo(ours.dtype).eps if torch.get_float32_matmul_precision() == "highest" else 2**-10  # TF32's
-    error, allowed = largest_error(ours, exact), 4 * max(plain_error, ulp * largest_error(0 * exact, exact))
-    assert error <= allowed, f"{name}: error {error:.3g}, plain PyTorch {plain_error:.3g}, allowed {allowed:.3g}"
+def assert_within_tolerance(found, plain, exact, inputs, dtype=None):
+    """`found` is within the tolerance that `plain(inputs)` and `exact(inputs)` set, on the reference back end."""
+    with use_backend("reference"):
+        right = yardstick(plain, exact, inputs, dtype)
+    faults = right.faults(found)
+    assert not faults, "; ".join(faults)
+    return right
 
 
 def assert_matches(function, formula, inputs):
-    """`function` computes the plain-PyTorch `formula`, and its gradients, within the derived tolerance.
-
-    One ill-conditioned row can decide an error, and then two plain forms differ fivefold by luck. So plain PyTorch's
-    error is measured on the inputs and on two copies that round differently, each against its own float64 result.
-    """
-    ours = outputs_and_gradients(function, inputs)
-    plain_errors, gain = [], 1.1 if inputs[0].dtype == torch.float64 else 1
-    with use_backend("reference"):
-        for nudge in (1.02, 1.01, 1):
-            nudged = [tensor * nudge for tensor in inputs]
-            exact = outputs_and_gradients(formula, [tensor.double() for tensor in nudged])
-            plain = outputs_and_gradients(formula, map(rounded_anew, nudged), gain)
-            plain_errors.append(list(map(largest_error, plain, exact)))
-    for place, errors in enumerate(zip(*plain_errors, strict=True)):
-        assert ours[place].dtype == inputs[0].dtype
-        assert_within_tolerance(ours[place], exact[place], max(errors), f"tensor {place}")
+    """`function` computes the plain-PyTorch `formula`, and its gradients, within the derived tolerance."""
+    ours, exact = outputs_and_gradients(function, inputs), partial(outputs_and_gradients, formula)
+    assert {tensor.dtype for tensor in ours} == {inputs[0].dtype}
+    assert_within_tolerance(ours, partial(exact, gain=backward_gain(inputs[0].dtype)), exact, inputs)

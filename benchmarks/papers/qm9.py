@@ -8,7 +8,7 @@ python benchmarks/papers/qm9.py step
 import copy
 import dataclasses
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import torch
@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from g2n2_ext.bench import Case, Contender, compare
 from g2n2_ext.bench import print_table as print_comparison
 from g2n2_ext.bench.baselines import Index, ppgn_dense
-from g2n2_ext.bench.measure import Step, relative_error, time_step
+from g2n2_ext.bench.measure import Step, time_step
 from g2n2_ext.bench.plain import BASELINES, PlainLayer
+from g2n2_ext.bench.tolerance import yardstick
 from g2n2_ext.cli import run_app
 from g2n2_ext.cli.train import DeviceOption, RootOption
 from g2n2_ext.data import split_graphs
@@ -103,19 +104,22 @@ def step(
     batch, model = task.data.collate(rows[0], extents[0]), task.new_model().to(ranks.device)
     index = Index(batch.layout.sizes.tolist(), ranks.device)
 
-    def on_layers(name: str, dtype: torch.dtype = torch.float32) -> Step:
-        own, given = copy.deepcopy(model).to(dtype), batch
+    def on_layers(name: str, inputs: Sequence[Tensor] = (batch.x, batch.pairs, batch.pos)) -> Step:
+        x, pairs, pos = inputs
+        own, given = copy.deepcopy(model).to(x.dtype), batch
         if name != "ours":
             own.layers = nn.ModuleList(PlainLayer(layer, name, index) for layer in own.layers)
-            given = batch._replace(x=batch.x.to(dtype), pairs=batch.pairs.to(dtype), pos=batch.pos.to(dtype))
+            given = batch._replace(x=x, pairs=pairs, pos=pos)
         return training_step(own, lambda: task.loss(own, given))
 
-    expected = on_layers("looped", torch.float64)()
-    tolerance = 4 * relative_error(on_layers("looped")(), expected)
+    def run_plain(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return on_layers("looped", inputs)()
+
+    right = yardstick(run_plain, run_plain, [batch.x, batch.pairs, batch.pos])
     names = [name for name in BASELINES if "dense" not in name and not (quick and "compiled" in name)]
     contenders = [Contender(name, lambda name=name: on_layers(name), ours=name == "ours") for name in ["ours", *names]]
     description = f"3 layers of width 32 on {batch.layout.num_graphs} molecules ({batch.layout.num_pairs:,} pairs)"
-    comparison = compare(Case("QM9 training step", description, ranks.device, contenders, expected, tolerance), seconds)
+    comparison = compare(Case("QM9 training step", description, ranks.device, contenders, right), seconds)
     print_comparison(comparison)
     if comparison.faults:
         raise ValueError("; ".join(comparison.faults))

@@ -18,6 +18,7 @@ from benchmarks.sweep.tensors import CPU, Inputs, function_form, module_form
 from g2n2_ext import PairLayout, grammar, matching_cdist, matching_distance, wl
 from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.assignment import SolverWorkload, scipy_distance
+from g2n2_ext.bench.tolerance import Yardstick
 from g2n2_ext.ged import edit_distance
 from g2n2_ext.ged.generate import molecule_like, plant_edits
 from g2n2_ext.nn import GNOME
@@ -56,7 +57,9 @@ def matching_case(all_pairs: bool) -> Callable[[Cell], Case]:
             "cdist and scipy": lambda h1, h2: looped_distances(h1, cell.sizes, h2, others, all_pairs),
         }
         inputs = [given.nodes(width), torch.randn(sum(others), width)]
-        return given.case(inputs, {name: function_form(function) for name, function in functions.items()}, kinked=True)
+        return given.case(
+            inputs, {name: function_form(function) for name, function in functions.items()}, non_smooth=True
+        )
 
     return case
 
@@ -79,7 +82,7 @@ def gnome_case(cell: Cell) -> Case:
 
     calls = {"ours": lambda model, *inputs: model(*batches(inputs)), "cdist and scipy": looped}
     forms = {name: module_form(lambda: copy.deepcopy(model), call) for name, call in calls.items()}
-    return given.case([side.nodes() for side in sides], forms, kinked=True)
+    return given.case([side.nodes() for side in sides], forms, non_smooth=True)
 
 
 def exact_case(cell: Cell, steps: dict[str, Callable[[], Any]], answer: Callable[[Any], Any]) -> Case:
@@ -89,7 +92,8 @@ def exact_case(cell: Cell, steps: dict[str, Callable[[], Any]], answer: Callable
         return [torch.as_tensor(answer(result), dtype=torch.float64)]
 
     contenders = [Contender(name, lambda step=step: step, as_tensors, name == "ours") for name, step in steps.items()]
-    return Case(cell.feature.name, str(cell), CPU, contenders, as_tensors([*steps.values()][-1]()), tolerance=0)
+    expected = as_tensors([*steps.values()][-1]())
+    return Case(cell.feature.name, str(cell), CPU, contenders, Yardstick(expected, [0.0] * len(expected)))
 
 
 def molecules(cell: Cell) -> list[nx.Graph]:

@@ -68,7 +68,7 @@ def model_case(kind: type, level: str | None = "graph") -> Callable[[Cell], Case
             return model(x, edges, None, batch)
 
         forms = {"ours": module_form(lambda: copy.deepcopy(tested), call)} | plain_forms(given, model, call)
-        whole = given.case([given.nodes()], forms, kinked=kind is PPGN)
+        whole = given.case([given.nodes()], forms, non_smooth=kind is PPGN)
         return _in_any_order(whole) if kind is GrammarModel else whole
 
     return case
@@ -100,7 +100,7 @@ def _in_any_order(case: Case) -> Case:
                 (t for t in found if t.shape == exact.shape),
                 key=lambda t: float(torch.dist(t.detach().double(), exact)),
             )
-            for exact in case.expected
+            for exact in case.yardstick.expected
         ]
 
     return dataclasses.replace(case, contenders=[dataclasses.replace(c, answer=arrange) for c in case.contenders])

@@ -17,17 +17,17 @@ FEATURES: list[Feature] = []
 Setup = Callable[[Inputs], tuple[Sequence[Tensor], dict[str, Callable[..., Any]]]]
 
 
-def op(setup: Setup, kinked: bool = False, **options: Any) -> None:
+def op(setup: Setup, non_smooth: bool = False, **options: Any) -> None:
     """Register the op that `setup` is named after. It gives the inputs, then ours and the peers."""
 
     def case(cell: Cell) -> Case:
         inputs, functions = setup(given := Inputs(cell))
-        return given.case(inputs, {name: function_form(function) for name, function in functions.items()}, kinked)
+        return given.case(inputs, {name: function_form(function) for name, function in functions.items()}, non_smooth)
 
     FEATURES.append(Feature(setup.__name__, "op", case, **options))
 
 
-kinked_op = functools.partial(op, kinked=True)
+non_smooth_op = functools.partial(op, non_smooth=True)
 
 
 def with_products(given: Inputs, function: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
@@ -96,7 +96,7 @@ def node_update(given: Inputs) -> Any:
     return [given.nodes(), *mlp_weights(given, given.D, given.D)], forms
 
 
-@kinked_op
+@non_smooth_op
 def pair_linear(given: Inputs) -> Any:
     forms = {
         "ours": lambda pairs, *weights: ours.pair_linear(pairs, given.layout, *weights, relu=True),

@@ -11,12 +11,14 @@ from benchmarks.sweep.cells import Cell
 from g2n2_ext import PairLayout
 from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.baselines import Index
-from g2n2_ext.bench.machine import PRECISIONS, autocast
-from g2n2_ext.bench.measure import Step, tolerances
+from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in
+from g2n2_ext.bench.measure import Step, relative_errors
+from g2n2_ext.bench.tolerance import FACTOR, Compute, Yardstick, backward_gain, yardstick
 
 CPU = torch.device("cpu")
 MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
 MOST_LOOPED = 1000  # graphs. Beyond it a looped peer is far behind
+TIE_ULPS = 8
 
 # Given a dtype: a function of the inputs, and the parameters that it holds in that dtype.
 Form = Callable[[torch.dtype], tuple[Callable[..., Any], Sequence[Tensor]]]
@@ -44,12 +46,12 @@ class Inputs:
         edges = torch.stack([source[drawn], target[drawn]])
         return torch.cat([edges, edges.flip(0)], 1)
 
-    def case(self, inputs: Sequence[Tensor], forms: Mapping[str, Form], kinked: bool = False) -> Case:
+    def case(self, inputs: Sequence[Tensor], forms: Mapping[str, Form], non_smooth: bool = False) -> Case:
         """The first form is ours. The first peer that suits the cell gives the float64 answer and the tolerance."""
         dtype, names = PRECISIONS[self.cell.precision], [name for name in forms if suits(name, self.cell)]
         upstream: list[Tensor] = []
 
-        def prepare(name: str, dtype: torch.dtype = dtype, inputs: Sequence[Tensor] = inputs) -> Step:
+        def prepare(name: str, dtype: torch.dtype = dtype, inputs: Sequence[Tensor] = inputs, gain: float = 1) -> Step:
             function, parameters = forms[name](dtype)
             leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
             seeds: list[Tensor] = []
@@ -62,16 +64,37 @@ class Inputs:
                     return outputs
                 if not seeds:
                     upstream[:] = upstream or [torch.randn(output.shape) for output in outputs]
-                    seeds[:] = [seed.to(output.dtype) for seed, output in zip(upstream, outputs, strict=True)]
-                return [*outputs, *torch.autograd.grad(outputs, [*leaves, *parameters], seeds)]
+                    seeds[:] = [gain * seed.to(output.dtype) for seed, output in zip(upstream, outputs, strict=True)]
+                gradients = torch.autograd.grad(outputs, [*leaves, *parameters], seeds)
+                return [*outputs, *(gradients if gain == 1 else (gradient / gain for gradient in gradients))]
 
             return step
 
-        expected = [tensor.detach() for tensor in prepare(names[1], torch.float64)()]
+        def plain(dtype: torch.dtype, gain: float = 1) -> Compute:
+            return lambda moved: prepare(names[1], dtype, moved, gain)()
+
         given = [tensor.to(dtype) for tensor in inputs]
-        tolerance = tolerances(lambda moved: prepare(names[1], dtype, moved)(), given, expected, kinked)
+        right = yardstick(
+            plain(dtype, backward_gain(dtype)), plain(torch.float64), given, computed_in(self.cell.precision)
+        )
+        if non_smooth and self.cell.training:
+            right = allowing_jumps(right, plain(torch.float64), given)
         contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
-        return Case(self.cell.feature.name, str(self.cell), CPU, contenders, expected, tolerance)
+        return Case(self.cell.feature.name, str(self.cell), CPU, contenders, right)
+
+
+def allowing_jumps(right: Yardstick, exact: Compute, inputs: Sequence[Tensor]) -> Yardstick:
+    """Where a ReLU, a maximum or a matching is within rounding of a tie, either side's gradient is right.
+
+    The mean of the results a few ulps to both sides of the inputs differs from their own result by half of such jumps.
+    """
+    steps = [TIE_ULPS * torch.finfo(tensor.dtype).eps * torch.randn_like(tensor) for tensor in inputs]
+    above, below = (
+        exact([tensor.double() + sign * step for tensor, step in zip(inputs, steps, strict=True)]) for sign in (1, -1)
+    )
+    half_jumps = relative_errors([(a + b) / 2 for a, b in zip(above, below, strict=True)], right.expected)
+    limits = zip(right.tolerances, half_jumps, strict=True)
+    return right._replace(tolerances=[max(limit, FACTOR * half_jump) for limit, half_jump in limits])
 
 
 def suits(name: str, cell: Cell) -> bool:

@@ -15,6 +15,7 @@ from g2n2_ext import PairLayout, dropin, linear_assignment, matching_cdist, matc
 from g2n2_ext.backends.assignment import solver_name
 from g2n2_ext.bench.harness import Case, Contender
 from g2n2_ext.bench.measure import Step
+from g2n2_ext.bench.tolerance import FACTOR, Yardstick, yardstick
 
 
 def _repeated_points(count: int, rows: int, cols: int, generator: torch.Generator) -> Tensor:
@@ -111,10 +112,9 @@ class SolverWorkload:
             Contender("torch-linear-assignment", gpu_peer, from_columns, skip=_missing("torch_linear_assignment")),
         ]
         contenders = [contender for contender in known if contender.name in self.contenders(device.type)]
-        # The GPU peer computes in float32, and is allowed its rounding.
-        tolerance = 100 * torch.finfo(host.dtype).eps
-        expected = from_pairs(map(_scipy_solver(), matrices))
-        return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, expected, tolerance)
+        # An exact solver errs only in which of two nearly equal totals it finds. The GPU peer compares in float32.
+        right = Yardstick(from_pairs(map(_scipy_solver(), matrices)), [FACTOR * torch.finfo(host.dtype).eps])
+        return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, right)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class MatchingWorkload:
     def case(self, device: torch.device) -> Case:
         generator = torch.Generator().manual_seed(0)
         sizes1, sizes2 = torch.randint(5, 31, (2, self.graphs), generator=generator).tolist()
-        inputs = [torch.randn(sum(sizes), 64, generator=generator) for sizes in (sizes1, sizes2)]
+        inputs = [torch.randn(sum(sizes), 64, generator=generator).to(device) for sizes in (sizes1, sizes2)]
         layout1, layout2 = PairLayout.from_sizes(sizes1, device), PairLayout.from_sizes(sizes2, device)
 
         def fused(h1: Tensor, h2: Tensor) -> Tensor:
@@ -146,10 +146,8 @@ class MatchingWorkload:
             pairs = [(a, b) for a in lefts for b in rights] if self.all_pairs else zip(lefts, rights, strict=True)
             return torch.stack([scipy_distance(a, b) for a, b in pairs])
 
-        def prepare(
-            distances: Callable[[Tensor, Tensor], Tensor], where: torch.device, dtype: torch.dtype = torch.float32
-        ) -> Step:
-            leaves = [h.to(where, dtype, copy=True).requires_grad_() for h in inputs]
+        def prepare(distances: Callable[[Tensor, Tensor], Tensor], given: Sequence[Tensor]) -> Step:
+            leaves = [h.detach().requires_grad_() for h in given]
 
             def step() -> list[Tensor]:
                 result = distances(*leaves)
@@ -157,15 +155,15 @@ class MatchingWorkload:
 
             return step
 
+        def run_plain(given: Sequence[Tensor]) -> list[Tensor]:
+            return prepare(looped, [h.cpu() for h in given])()
+
         contenders = [
-            Contender("ours", lambda: prepare(fused, device), ours=True, capturable=True),
-            Contender("torch.cdist and scipy", lambda: prepare(looped, device)),
+            Contender("ours", lambda: prepare(fused, inputs), ours=True, capturable=True),
+            Contender("torch.cdist and scipy", lambda: prepare(looped, inputs)),
         ]
-        expected, tolerance = (
-            prepare(looped, torch.device("cpu"), torch.float64)(),
-            100 * torch.finfo(torch.float32).eps,
-        )
-        return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, expected, tolerance)
+        right = yardstick(run_plain, run_plain, inputs)
+        return Case(self.name, f"{self}, {solver_name(device)} solver", device, contenders, right)
 
 
 def scipy_distance(a: Tensor, b: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_errors, time_step
+from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_error, time_step
+from g2n2_ext.bench.tolerance import Yardstick
 
 MODES = ("eager", "replay")  # ordinary calls, and replays of a CUDA graph
 SLOW_CALL, FAR_BEHIND = 0.3, 2.0  # seconds; times as slow
@@ -20,11 +21,12 @@ class Contender:
 
     Attributes:
         prepare: does the untimed set-up and returns the call to time. What it built is dropped after measuring.
-        answer: turns that call's result into tensors like the case's `expected`.
+        answer: turns that call's result into tensors like those of the case's yardstick.
         ours: speed-ups are those of the first such contender.
         capturable: whether to time it as a CUDA graph too, on a GPU.
         memory: about how many bytes it needs. It is skipped if they are not free.
         skip: why it cannot run, if so.
+        least_tolerance: for long sums whose order rounds worse than that of the form that sets the tolerances.
     """
 
     name: str
@@ -34,6 +36,7 @@ class Contender:
     capturable: bool = False
     memory: int = 0
     skip: str | None = None
+    least_tolerance: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,7 @@ class Case:
     """One problem and its contenders.
 
     Attributes:
-        expected: the right answer, in float64.
-        tolerance: the largest relative error of a right answer, or of each of its tensors.
+        yardstick: the right answer, and each of its tensors' tolerance.
         best_seconds: the time at the machine's peak, where that is known.
         pairs: the number of node pairs, to report memory per pair.
     """
@@ -51,8 +53,7 @@ class Case:
     description: str
     device: torch.device
     contenders: Sequence[Contender]
-    expected: Sequence[Tensor]
-    tolerance: float | Sequence[float]
+    yardstick: Yardstick
     best_seconds: float | None = None
     pairs: int | None = None
 
@@ -133,12 +134,10 @@ def skip_reason(contender: Contender, device: torch.device) -> str | None:
 
 def _measure(case: Case, contender: Contender, seconds: float, enough: float | None, entry: Measurement) -> None:
     def is_right(result: Any, mode: str) -> bool:
-        errors = relative_errors(contender.answer(result), case.expected)
-        limits = case.tolerance if isinstance(case.tolerance, Sequence) else [case.tolerance] * len(errors)
-        entry.error = max([*errors, entry.error or 0.0])
-        for error, limit in zip(errors, limits, strict=True):
-            if error > limit:
-                entry.status, entry.note = "wrong", f"{mode} error {error:.1e} is above {limit:.1e}"
+        answer = contender.answer(result)
+        entry.error = max(relative_error(answer, case.yardstick.expected), entry.error or 0.0)
+        if faults := case.yardstick.faults(answer, contender.least_tolerance):
+            entry.status, entry.note = "wrong", f"{mode}: {faults[0]}"
         return entry.status == "ok"
 
     step = contender.prepare()

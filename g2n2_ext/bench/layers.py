@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from g2n2_ext.backends import backend_name
 from g2n2_ext.bench.baselines import Index, Weights
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
-from g2n2_ext.bench.measure import Step, tolerances
+from g2n2_ext.bench.measure import Step
 from g2n2_ext.bench.plain import BASELINES, DYNAMIC, Layer, State, plain_layer
+from g2n2_ext.bench.tolerance import FACTOR, NUDGE, backward_gain, yardstick
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
@@ -47,6 +47,8 @@ class LayerProblem:
             {name: normal(shape, shape[1] ** -0.5 if shape[1:] else 1.0) for name, shape in _shapes(workload).items()}
             for _ in range(workload.layers)
         ]
+        if workload.model == "ppgn":
+            self._keep_relus_off_zero()
 
     def contenders(self, names: Sequence[str] = BASELINES) -> list[Contender]:
         """Ours, and those of the baselines `names` that this model has."""
@@ -61,27 +63,41 @@ class LayerProblem:
         return ours + [self._baseline(name, self.dtype) for name in known]
 
     def case(self, names: Sequence[str] = BASELINES) -> Case:
-        """An answer is right within 4× plain PyTorch's error at this precision, both against float64."""
-        exact = self._baseline(self.leanest, torch.float64)
-        expected = exact.answer(exact.prepare()())
-
-        def run_plain(inputs: State) -> Sequence[Tensor]:
+        def run_plain(inputs: State, dtype: torch.dtype, gain: float) -> Sequence[Tensor]:
             moved = copy.copy(self)
-            moved.inputs = list(inputs)
-            plain = moved._baseline(self.leanest, self.dtype)
-            return plain.answer(plain.prepare()())
+            moved.inputs, moved.upstream = list(inputs), [gain * tensor for tensor in self.upstream]
+            plain = moved._baseline(self.leanest, dtype)
+            results = plain.answer(plain.prepare()())
+            return [*results[: len(inputs)], *(gradient / gain for gradient in results[len(inputs) :])]
 
-        tolerance = tolerances(run_plain, self.inputs, expected, kinked=self.workload.model == "ppgn")
-        if math.inf in tolerance:
-            raise ValueError(f"{self.workload.name}: plain PyTorch overflows in {self.precision}")
+        plain = functools.partial(run_plain, dtype=self.dtype, gain=backward_gain(self.dtype))
+        exact = functools.partial(run_plain, dtype=torch.float64, gain=1)
+        dtype = computed_in(self.precision)
+        # A PPGN's inputs move so little that its ReLUs stay off zero.
+        nudge = min(NUDGE, 16 * torch.finfo(dtype).eps) if self.workload.model == "ppgn" else NUDGE
+        right = yardstick(plain, exact, self.inputs, dtype, nudge)
         name = self.workload.name if self.precision == "float32" else f"{self.workload.name} {self.precision}"
-        description = (
-            f"{self.workload}, {self.precision}, {backend_name(self.device, computed_in(self.precision))} back end"
-        )
+        description = f"{self.workload}, {self.precision}, {backend_name(self.device, dtype)} back end"
         best = self.workload.flops / (1 if self.training else 3) / peak_flops(self.device, self.precision)
-        return Case(
-            name, description, self.device, self.contenders(names), expected, tolerance, best, self.workload.pairs
-        )
+        return Case(name, description, self.device, self.contenders(names), right, best, self.workload.pairs)
+
+    def _keep_relus_off_zero(self) -> None:
+        """Shift each bias of a PPGN a little, so that zero lies in the widest gap between its channel's values.
+
+        Otherwise rounding flips a few of the millions of ReLUs, and the check must allow the gradients 0.1% or more.
+        """
+        pairs = self.inputs[0].double()
+        for weights in self.weights:
+            for route in ("mlp1", "mlp2"):
+                rows = pairs
+                for depth in range(PPGN_DEPTH):
+                    weight, bias = (weights[f"{route}.convs.{depth}.{part}"] for part in ("weight", "bias"))
+                    mapped = rows @ weight.flatten(1).double().T
+                    bias -= _middle_of_a_gap_near_zero(mapped + bias)
+                    rows = mapped.add_(bias).relu_()
+            if weights is not self.weights[-1]:
+                exact = {name: weight.double() for name, weight in weights.items()}
+                (pairs,) = plain_layer("ppgn", self.leanest)(exact, self.index, pairs)
 
     def _our_layer(self, weights: Weights) -> tuple[Layer, Weights]:
         layer = (G2N2Layer if self.workload.model == "g2n2" else PPGNLayer).from_published(weights)
@@ -149,7 +165,11 @@ class LayerProblem:
             outputs, grads = (self._unpad(state) if padded and state else state for state in result[:2])
             return [*outputs, *grads, *result[2]]
 
-        return Contender(name, prepare, answer, name.startswith("ours"), True, memory, skip)
+        # Plain PyTorch sums a bias gradient pairwise, to an ulp. Its convolutions, and our float64 kernel, sum in turn.
+        sums_in_turn = self.workload.model == "ppgn" and (name.startswith("dense") or self.dtype == torch.float64)
+        ulp = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+        least_tolerance = FACTOR * ulp * self.workload.pairs**0.5 if sums_in_turn else 0.0
+        return Contender(name, prepare, answer, name.startswith("ours"), True, memory, skip, least_tolerance)
 
     def _pad(self, state: State) -> State:
         pairs = self.index.pad_pairs(state[-1])
@@ -159,6 +179,14 @@ class LayerProblem:
         if state[1:]:
             return [self.index.unpad_nodes(state[0]), self.index.unpad_pairs(state[1])]
         return [self.index.unpad_pairs(state[0].permute(0, 2, 3, 1))]
+
+
+def _middle_of_a_gap_near_zero(values: Tensor) -> Tensor:
+    """`[C]` from `[P, C]`: the middle of the widest gap that a channel's values leave within 0.1 RMS of zero."""
+    reach = 0.1 * values.square().mean(0, keepdim=True).sqrt()
+    ordered = torch.cat([-reach, values.clamp(-reach, reach), reach]).T.contiguous().sort().values
+    widest = ordered.diff().argmax(1, keepdim=True)
+    return ((ordered.gather(1, widest) + ordered.gather(1, widest + 1)) / 2).squeeze(1)
 
 
 def _shapes(workload: Workload) -> dict[str, tuple[int, ...]]:

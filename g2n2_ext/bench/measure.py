@@ -15,8 +15,6 @@ Step = Callable[[], Any]
 
 MIN_SAMPLES = 5
 SAMPLE_SECONDS = 5e-3  # long enough to hide the clock and the wait for the device
-FEW_NUMBERS, LUCKY_TRIES = 8, 3
-OUTLIER = 1000  # times the median error
 
 
 class Timing(NamedTuple):
@@ -92,41 +90,19 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def tolerances(
-    run: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], expected: Sequence[Tensor], kinked: bool
-) -> list[float]:
-    """For each result, 4× the error of `run(inputs)`, which is plain PyTorch at the precision under test.
-
-    There is a floor, since the order of long sums is free. In a `kinked` function rounding may also flip a ReLU or a
-    maximum, which costs the root of its size.
-    """
-    errors = relative_errors(run(inputs), expected)
-    # Where a result has only a few numbers, luck decides its error: take the worst on inputs that differ by an ulp.
-    for _ in range(LUCKY_TRIES if min(exact.numel() for exact in expected) < FEW_NUMBERS else 0):
-        moved = list(map(an_ulp_away, inputs))
-        errors = list(map(max, errors, relative_errors(run(moved), expected)))
-    floor = 100 * torch.finfo(torch.promote_types(inputs[0].dtype, torch.float32)).eps
-    # All results get the worst one's allowance, unless that one nearly cancels and is mostly rounding.
-    usual = max(error for error in errors if error <= max(OUTLIER * statistics.median(errors), floor))
-    return [max(4 * error, 4 * usual, floor**0.5 if kinked else floor) for error in errors]
-
-
-def an_ulp_away(tensor: Tensor) -> Tensor:
-    return tensor.nextafter(torch.full_like(tensor, math.inf).copysign(torch.randn_like(tensor)))
-
-
 def relative_errors(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
-    """‖answer − expected‖ / ‖expected‖ for each tensor. A NaN or a wrong shape gives infinity."""
+    """Each tensor's largest error, as a share of its largest value. A NaN or a wrong shape gives infinity."""
     errors = []
     for got, exact in zip(answer, expected, strict=True):
         exact = exact.detach().double()
-        error = (
-            float((got.detach().to(exact) - exact).norm() / (exact.norm() or 1.0))
-            if got.shape == exact.shape
-            else math.inf
-        )
+        error = _largest(got.detach().to(exact) - exact) if got.shape == exact.shape else math.nan
+        error /= _largest(exact) or 1.0
         errors.append(math.inf if math.isnan(error) else error)
     return errors
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
 def relative_error(answer: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

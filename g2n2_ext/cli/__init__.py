@@ -1,7 +1,5 @@
 """The `g2n2` command. Each module imports its libraries inside its command, so that start-up stays quick."""
 
-import atexit
-import gc
 import sys
 
 import typer
@@ -38,5 +36,4 @@ def run_app(command: typer.Typer, name: str | None = None) -> None:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or Python ends by searching all of torch's objects for cycles
     run_app(app, "g2n2")

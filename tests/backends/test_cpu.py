@@ -17,6 +17,7 @@ from g2n2_ext.backends.cpu import CpuKernels
 from g2n2_ext.backends.from_parts import FromParts
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
+from tests.targets import assert_within_tolerance
 
 BEST = CpuKernels(next(iter(INSTRUCTION_SETS.values())))
 MIXED = [3, 0, 1, 17, 2, 33, 16, 5, 0]
@@ -72,25 +73,17 @@ class Batch:
 
 
 def assert_matches(results, formula, inputs, grad=None):
-    """`results` are the formula's value and the inputs' gradients, within 4× the error of float32 PyTorch."""
+    """`results` are the formula's value and the inputs' gradients, within the derived tolerance."""
 
-    def evaluate(dtype, nudge=1):
-        leaves = [None if t is None else (t * nudge).to(dtype).nan_to_num().requires_grad_() for t in inputs]
-        out = formula(*leaves)
-        given = [leaf for leaf in leaves if leaf is not None]
-        grads = () if grad is None else torch.autograd.grad(out, given, grad.to(dtype), materialize_grads=True)
+    def evaluate(tensors):
+        leaves = [tensor.nan_to_num().requires_grad_() for tensor in tensors]
+        remaining = iter(leaves)
+        out = formula(*(None if tensor is None else next(remaining) for tensor in inputs))
+        grads = () if grad is None else torch.autograd.grad(out, leaves, grad.to(out), materialize_grads=True)
         return [out.detach(), *grads]
 
-    results = [result for result in results if result is not None]
-    # The error of a single number is luck, so there plain PyTorch's is its worst on three nearby inputs.
-    nudges = (1.02, 1.01, 1) if any(result.numel() == 1 for result in results) else (1,)
-    tries = [(evaluate(torch.float32, nudge), evaluate(torch.float64, nudge)) for nudge in nudges]
-    for i, (ours, exact) in enumerate(zip(results, tries[-1][1], strict=True)):
-        assert ours.shape == exact.shape
-        if exact.numel():
-            plain = max((low[i] - high[i]).abs().max() for low, high in (tries if exact.numel() == 1 else tries[-1:]))
-            allowed = max(4 * plain, 16 * torch.finfo().eps * max(exact.abs().max(), 1))
-            assert (ours - exact).abs().max() <= allowed, f"result {i}"
+    found, given = ([tensor for tensor in tensors if tensor is not None] for tensors in (results, inputs))
+    assert_within_tolerance(found, evaluate, evaluate, given)
 
 
 def update_weights(channels, hidden, outputs, hadamard=True, product=True, lift=None):

@@ -17,10 +17,11 @@ from g2n2_ext.bench import (
     save_json,
 )
 from g2n2_ext.bench.measure import Timing, peak_memory, relative_error, time_step
+from g2n2_ext.bench.tolerance import Yardstick, yardstick
 
 
 def doubling(device, *contenders):
-    return Case("double", "[bold]2 $x^$", device, contenders, [torch.full((4,), 2.0).double()], 1e-6)
+    return Case("double", "[bold]2 $x^$", device, contenders, Yardstick([torch.full((4,), 2.0).double()], [1e-6]))
 
 
 def test_only_right_answers_are_timed(device):
@@ -45,8 +46,20 @@ def test_only_right_answers_are_timed(device):
 def test_error_is_that_of_the_worst_tensor():
     ones = torch.ones(4)
     assert relative_error([ones, ones * 3], [ones, ones * 2]) == 0.5
-    assert relative_error([ones], [ones * 0]) == 2
+    assert relative_error([ones], [ones * 0]) == 1
     assert relative_error([ones[:1]], [ones]) == math.inf
+
+
+def test_each_tensor_has_a_tolerance_of_its_own():
+    def compute(inputs):
+        (x,) = inputs
+        return [x * 2, (x + 1e4) - 1e4, x * 0]
+
+    x = torch.randn(100)
+    right, (exact, cancelled, zeros) = yardstick(compute, compute, [x]), compute([x])
+    assert right.tolerances[0] == 4 * 2**-23 and 1e-4 < right.tolerances[1] < 1e-2
+    assert not right.faults([exact, cancelled * 1.0001, zeros])
+    assert [line[:8] for line in right.faults([exact * 1.0001, cancelled, zeros + 1e-9])] == ["tensor 0", "tensor 2"]
 
 
 def test_peak_memory_counts_what_is_alive_at_once(device):

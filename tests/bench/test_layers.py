@@ -62,7 +62,12 @@ def test_three_layers_take_a_third_of_the_packed_memory_and_grow_linearly(device
 @pytest.mark.parametrize("sizes", [(5,), (2, 3), (20, 9)])
 def test_at_width_1_cancelling_gradients_neither_fail_nor_blunt_the_check(sizes):
     case = LayerProblem(Workload("narrow", "", sizes, 1, 1), CPU, "float32").case(EAGER)
-    assert not compare(case, seconds=0).faults and max(case.tolerance[:2]) < 0.01
+    assert not compare(case, seconds=0).faults and max(case.yardstick.tolerances[:2]) < 0.01
+
+
+def test_no_flipped_relu_blunts_the_check_of_a_ppgn():
+    case = LayerProblem(Workload("ppgn", "", (18,) * 16, 0, 64, "ppgn", layers=2), CPU, "float32").case(EAGER)
+    assert not compare(case, seconds=0, brief=True).faults and max(case.yardstick.tolerances) < 2e-5
 
 
 def test_a_workload_too_large_to_check_is_refused_before_allocating():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from g2n2_ext import PairLayout, use_backend
+from g2n2_ext import PairLayout
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
-from tests.targets import assert_matches, assert_within_tolerance, largest_error, rounded_anew
+from tests.targets import assert_matches, assert_within_tolerance
 
 CASES = ["g2n2_layer_a", "g2n2_layer_b", "ppgn_block"]
 
@@ -45,13 +45,16 @@ def test_published_case_in_float64(name, device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_published_case(name, target):
+    """The test above holds the float64 result to the authors'."""
     case = load(name)
-    ours = run_published_case(case, target.device, target.dtype)
-    with use_backend("reference"):
-        given = {key: rounded_anew(value.to(target.dtype)) for key, value in case.items() if value.is_floating_point()}
-        plain = run_published_case(case | given, target.device, target.dtype)
-    for key in ours:
-        assert_within_tolerance(ours[key], case[key], largest_error(plain[key], case[key]), key)
+    keys = [key for key in case if key.startswith(("in/", "param/", "grad/out/"))]
+
+    def run(tensors):
+        given = case | dict(zip(keys, tensors, strict=True))
+        return list(run_published_case(given, target.device, tensors[0].dtype).values())
+
+    inputs = [case[key].to(target.dtype) for key in keys]
+    assert_within_tolerance(run(inputs), run, run, inputs)
 
 
 def test_relabelling_nodes_permutes_the_result(target):
