@@ -1,4 +1,4 @@
-"""How setup.py finds nvcc and reads TORCH_CUDA_ARCH_LIST."""
+"""How setup.py finds nvcc, and reads TORCH_CUDA_ARCH_LIST and MAX_JOBS."""
 
 import runpy
 from pathlib import Path
@@ -12,6 +12,8 @@ def build(monkeypatch):
     for package in "ninja", "pybind11", "setuptools":
         pytest.importorskip(package)
     monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    for variable in "CUDA_HOME", "CUDA_PATH", "CC", "MAX_JOBS":
+        monkeypatch.delenv(variable, raising=False)
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "setup.py")))
 
 
@@ -25,13 +27,56 @@ def test_architectures_from_sm_80_on_are_built(build):
         build.gencode_flags("sm_90")
 
 
-def test_a_missing_or_broken_nvcc_is_explained(build, monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(build.NoCuda, match="not found in CUDA_HOME"):
-        build.cuda_compiler("8.0")
-    nvcc = tmp_path / "bin" / "nvcc"
-    nvcc.parent.mkdir()
-    nvcc.write_text("#!/bin/sh\necho unsupported GNU version >&2\nexit 1\n")
-    nvcc.chmod(0o755)
+def program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_every_name_of_torch_is_known(build):
+    assert build.gencode_flags("Turing") == ["-gencode=arch=compute_80,code=compute_80"]
+    assert build.gencode_flags("Pascal Ampere+Tegra;Ampere") == build.gencode_flags("7.5+PTX;8.7;8.0;8.6+PTX")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [("echo 8.6; echo 8.0; echo 8.6", "8.0;8.6+PTX"), ("echo 12.0", "9.0+PTX"), ("exit 9", "8.0;9.0+PTX")],
+)
+def test_native_names_the_gpus_that_are_present(build, monkeypatch, tmp_path, gpus, expected):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "native")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    program(tmp_path / "nvidia-smi", gpus)
+    assert build.chosen_architectures(program(tmp_path / "nvcc", "echo sm_80 sm_86 sm_90")) == expected
+
+
+def test_nvcc_is_looked_for_where_torch_looks(build, monkeypatch, tmp_path):
+    monkeypatch.setitem(build.find_nvcc.__globals__, "DEFAULT_CUDA_HOME", str(tmp_path / "default"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path"))
+    with pytest.raises(build.NoCuda, match="not found on PATH or in"):
+        build.find_nvcc()
+    assert program(tmp_path / "default/bin/nvcc", "") == build.find_nvcc()
+    assert program(tmp_path / "path/nvcc", "") == build.find_nvcc()
+    for variable in "CUDA_PATH", "CUDA_HOME":
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+        with pytest.raises(build.NoCuda, match=f"not found in {variable}"):
+            build.find_nvcc()
+        assert program(tmp_path / variable / "bin/nvcc", "") == build.find_nvcc()
+
+
+def test_a_broken_nvcc_is_explained(build, tmp_path):
     with pytest.raises(build.NoCuda, match="does not work: unsupported GNU version"):
-        build.cuda_compiler("8.0")
+        build.cuda_compiler(program(tmp_path / "nvcc", "echo unsupported GNU version >&2; exit 1"), "8.0")
+
+
+def test_nvcc_uses_cc_unless_it_refuses_it(build, monkeypatch, tmp_path):
+    nvcc = program(tmp_path / "nvcc", 'test "$2" != too-new')
+    for compiler in "gcc-12", "too-new":
+        monkeypatch.setenv("CC", compiler)
+        assert (compiler in build.cuda_compiler(nvcc, "8.0")) == (compiler != "too-new")
+
+
+def test_max_jobs_limits_ninja(build, monkeypatch):
+    assert "-j" not in build.ninja_command("build")
+    monkeypatch.setenv("MAX_JOBS", "1")
+    assert build.ninja_command("build")[-2:] == ["-j", "1"]
