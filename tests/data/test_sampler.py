@@ -10,14 +10,33 @@ from tests.graph_sets import random_graphs
 
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 30), max_size=40), st.integers(1, 1000), st.none() | st.integers(1, 8), st.booleans())
-def test_batches_are_full_within_the_budget_and_cover_every_graph(sizes, budget, limit, shuffle):
+def test_every_epoch_has_one_length_keeps_the_budget_and_covers_every_graph(sizes, budget, limit, shuffle):
     sampler = PairBudgetSampler(sizes, budget, limit, shuffle)
-    announced, batches = len(sampler), list(sampler)
-    assert announced == len(batches) and sorted(sum(batches, [])) == list(range(len(sizes)))
-    for batch, following in zip(batches, [*batches[1:], None], strict=False):
-        pairs = sum(sizes[graph] ** 2 for graph in batch)
-        assert (pairs <= budget or len(batch) == 1) and len(batch) <= (limit or len(sizes))
-        assert following is None or len(batch) == limit or pairs + sizes[following[0]] ** 2 > budget
+    announced = len(sampler)
+    for _ in range(12):
+        batches = list(sampler)
+        assert announced == len(batches) == len(sampler) and sorted(sum(batches, [])) == list(range(len(sizes)))
+        for batch, following in zip(batches, [*batches[1:], None], strict=False):
+            pairs = sum(sizes[graph] ** 2 for graph in batch)
+            assert (pairs <= budget or len(batch) == 1) and 1 <= len(batch) <= (limit or len(sizes))
+            assert shuffle or following is None or len(batch) == limit or pairs + sizes[following[0]] ** 2 > budget
+
+
+def test_one_cycle_schedule_ends_with_the_last_batch_and_batches_stay_full():
+    sizes = torch.randint(5, 60, (200,))
+    sampler, optimizer = PairBudgetSampler(sizes, 10_000), torch.optim.SGD([torch.zeros(1)], lr=1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, epochs=50, steps_per_epoch=len(sampler))
+    epochs = [list(sampler) for _ in range(50)]
+    assert sum(map(len, epochs)) == schedule.total_steps
+    assert len({frozenset(map(frozenset, batches)) for batches in epochs}) == 50
+    assert len(sampler) < 1.2 * sizes.square().sum() / 10_000
+
+
+def test_an_epoch_whose_orders_all_need_more_batches_still_has_the_length(monkeypatch):
+    monkeypatch.setattr("g2n2_ext.data.sampler.MOST_DRAWS", 0)
+    sampler = PairBudgetSampler(torch.randint(5, 60, (200,)), 10_000)
+    batches = list(sampler)
+    assert len(batches) == len(sampler) and sorted(sum(batches, [])) == list(range(200))
 
 
 def test_order_follows_seed_and_epoch():
