@@ -71,16 +71,18 @@ struct Graphs {
   int16_t* partners;
 };
 
-// A graph's nodes. A range that does not fit is empty, so that no `ptr` leads out of bounds.
+// A graph's nodes. A range that does not fit is empty, so that no `ptr` leads out of bounds. The CPU kernels then
+// throw, and the CUDA kernels give the graph's distances as NaN.
 struct Span {
   int64_t first;
   int size;
+  bool fits;
 };
 
 G2N2_ANYWHERE Span span_of(const Graphs& graphs, int64_t graph) {
   const int64_t first = graphs.ptr[graph], end = graphs.ptr[graph + 1];
   const bool fits = 0 <= first && first <= end && end <= graphs.num_nodes && end - first <= graphs.max_size;
-  return fits ? Span{first, int(end - first)} : Span{0, 0};
+  return fits ? Span{first, int(end - first), true} : Span{0, 0, false};
 }
 
 struct Matching {

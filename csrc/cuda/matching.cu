@@ -23,6 +23,7 @@ class Pair {
     const Span ours = span_of(left, a), theirs = span_of(right, b);
     const Vector<T>* our_nodes = static_cast<const Vector<T>*>(left.nodes) + ours.first * vectors_;
     const Vector<T>* their_nodes = static_cast<const Vector<T>*>(right.nodes) + theirs.first * vectors_;
+    fits = ours.fits && theirs.fits;
     const bool left_is_larger = ours.size >= theirs.size;
     rows = min(ours.size, theirs.size), cols = max(ours.size, theirs.size);
     column_nodes_ = left_is_larger ? our_nodes : their_nodes, row_nodes_ = left_is_larger ? their_nodes : our_nodes;
@@ -74,6 +75,7 @@ class Pair {
   __device__ static T finish(T sum) { return P == 2 ? sqrt(sum) : sum; }
 
   int rows, cols;
+  bool fits;
 
  private:
   const int64_t vectors_;
@@ -100,7 +102,7 @@ __global__ void match_by_warps(const Matching matching, T* out) {
     pair.match(row, lane);
   }
   share = warp_sum(share);
-  if (lane == 0) out[warp_task()] = T(share);
+  if (lane == 0) out[warp_task()] = pair.fits ? T(share) : T(NAN);
 }
 
 // Calls run(the pair). Choosing here, not at launch, keeps one copy of the block solver for each K.
@@ -137,6 +139,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         else pair.template distances<1>(j, i, i + 1, [&](int, double distance) { share += distance; });
         pair.match(i, j);
       }
+      if (!pair.fits) share = NAN;
     });
     share = block_sum(failed ? NAN : share);
     if (threadIdx.x) continue;

@@ -2,20 +2,54 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from g2n2_ext.backends import instruction_set
+from g2n2_ext.devices import warn_once
+from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.native import INSTRUCTION_SETS, C, address
+from g2n2_ext.torch_internals import current_stream
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
 MAX_SIZE: int = C.longest_assignment_side
 CUDA_VECTOR_BYTES = 16
+DEVICES_WITHOUT_FLOAT64 = ("mps",)
 
-Side = tuple[Tensor, Tensor, int, Tensor | None]  # embeddings, ptr, the largest size, partners
+
+class Side(NamedTuple):
+    """One side of a matching: B graphs of N nodes in all."""
+
+    nodes: Tensor  # [N, D]
+    ptr: Tensor  # [B + 1]
+    max_size: int = MAX_SIZE
+    partners: Tensor | None = None  # [N, graphs that each graph meets] int16: a node of the other graph, or -1
+
+    @property
+    def num_graphs(self) -> int:
+        return self.ptr.shape[0] - 1
+
+    def cpu(self) -> "Side":
+        return Side(self.nodes.cpu(), self.ptr.cpu(), self.max_size, _to_cpu(self.partners))
+
+
+class _BatchFields(NamedTuple):
+    """`AssignmentBatch` of csrc/assignment.h, with addresses for its pointers."""
+
+    cost: int
+    dtype: int
+    problems: int
+    rows: int
+    cols: int
+    num_rows: int
+    num_cols: int
+    maximize: bool
+    columns: int
+    total: int
+    status: int
 
 
 @functools.cache
@@ -39,7 +73,10 @@ def solver_name(device: torch.device) -> str:
 
 
 def _has_kernel(tensor: Tensor) -> bool:
-    return tensor.is_cpu or (tensor.is_cuda and not _obstacle(tensor.get_device()))
+    if tensor.is_cpu or (tensor.is_cuda and not _obstacle(tensor.get_device())):
+        return True
+    warn_once(f"assignments on {tensor.device} are solved by {solver_name(tensor.device)}")
+    return False
 
 
 def _is_few_and_large(cost: Tensor) -> bool:
@@ -52,6 +89,7 @@ def _is_few_and_large(cost: Tensor) -> bool:
 
 
 def _on_cpu() -> tuple[int, int]:
+    use_one_thread_if_forked()
     return INSTRUCTION_SETS[instruction_set()], torch.get_num_threads()
 
 
@@ -59,11 +97,33 @@ def _launch(tensor: Tensor, kernel: Callable[..., Any], *arguments: object) -> A
     """Runs a kernel on the tensor's GPU and its current stream."""
     index = tensor.get_device()
     with torch.cuda.device(index):
-        return kernel(*arguments, torch._C._cuda_getCurrentRawStream(index))  # `current_stream` costs microseconds
+        return kernel(*arguments, current_stream(index))
 
 
 def _to_cpu(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.cpu()
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype, device_type: str) -> int:
+    if tensor is not None:
+        _check_memory(tensor)
+    return address(tensor, dtype, device_type)
+
+
+def _check_memory(tensor: Tensor) -> None:
+    """Sharded training frees a tensor's storage and leaves its shape."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")
+
+
+def _total_dtype(cost: Tensor) -> torch.dtype:
+    if not cost.is_floating_point():
+        return torch.int64
+    return torch.float32 if cost.device.type in DEVICES_WITHOUT_FLOAT64 else torch.float64
 
 
 def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,7 +131,7 @@ def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     shape, device = cost.shape, cost.device
     batch = shape[:-2]
     return (
-        torch.empty(batch, dtype=torch.float64 if cost.is_floating_point() else torch.int64, device=device),
+        torch.empty(batch, dtype=_total_dtype(cost), device=device),
         torch.empty(shape[:-1], dtype=torch.int64, device=device),
         torch.empty(batch, dtype=torch.int32, device=device),
     )
@@ -80,31 +140,33 @@ def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def solve(
     cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, wait: bool
 ) -> tuple[Tensor, Tensor, Tensor, bool]:
-    """Total, columns, status, and whether a problem failed. Without `wait` the last may be a false no."""
+    """Total, columns, status, and whether a problem failed. A GPU reports a failure only if it is told to `wait`."""
     if not _has_kernel(cost) or (wait and cost.is_cuda and _is_few_and_large(cost)):
         total, columns, status, failed = solve(cost.cpu(), _to_cpu(num_rows), _to_cpu(num_cols), maximize, wait)
+        total = total.to(_total_dtype(cost))
         return total.to(cost.device), columns.to(cost.device), status.to(cost.device), failed
     if cost.dtype not in DTYPE_CODES:
         cost = cost.to(torch.float32 if cost.is_floating_point() else torch.int64)  # which hold narrower types exactly
-    cost, kind = cost.contiguous(), "cpu" if cost.is_cpu else "cuda"
+    cost, device_type = cost.contiguous(), "cpu" if cost.is_cpu else "cuda"
+    num_rows, num_cols = _contiguous(num_rows), _contiguous(num_cols)
     total, columns, status = empty_results(cost)
-    batch = (
-        cost.data_ptr(),
-        DTYPE_CODES[cost.dtype],
-        status.numel(),
-        cost.size(-2),
-        cost.size(-1),
-        address(num_rows, torch.int64, kind),
-        address(num_cols, torch.int64, kind),
-        maximize,
-        columns.data_ptr(),
-        total.data_ptr(),
-        status.data_ptr(),
+    batch = _BatchFields(
+        cost=_address(cost, cost.dtype, device_type),
+        dtype=DTYPE_CODES[cost.dtype],
+        problems=status.numel(),
+        rows=cost.size(-2),
+        cols=cost.size(-1),
+        num_rows=_address(num_rows, torch.int64, device_type),
+        num_cols=_address(num_cols, torch.int64, device_type),
+        maximize=maximize,
+        columns=columns.data_ptr(),
+        total=total.data_ptr(),
+        status=status.data_ptr(),
     )
-    if kind == "cpu":
+    if cost.is_cpu:
         return total, columns, status, C.solve_assignments(batch, *_on_cpu())
     workspace = torch.empty_like(cost) if C.cuda_needs_workspace(batch) else None
-    failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, kind), wait)
+    failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, device_type), wait)
     return total, columns, status, failed
 
 
@@ -120,38 +182,36 @@ def _vector_bytes(nodes: Tensor) -> int:
 
 def _prepared(side: Side) -> Side:
     """Contiguous, with rows of whole aligned vectors. Channels of zeros change no distance."""
-    nodes, ptr, max_size, partners = side
-    vector = _vector_bytes(nodes)
+    nodes, vector = side.nodes, _vector_bytes(side.nodes)
     if spare := -nodes.shape[1] % (vector // nodes.itemsize):
         nodes = torch.nn.functional.pad(nodes, (0, spare))
     nodes = nodes.contiguous()
     if nodes.data_ptr() % vector:
         nodes = nodes.clone()
-    return nodes, ptr.contiguous(), max_size, None if partners is None else partners.contiguous()
+    return Side(nodes, side.ptr.contiguous(), side.max_size, _contiguous(side.partners))
 
 
 def _matching_fields(left: Side, right: Side, p: int, all_pairs: bool) -> tuple:
-    dtype, kind = left[0].dtype, left[0].device.type
-    sides = [
-        (address(h, dtype, kind), address(ptr, torch.int64, kind), len(ptr) - 1, len(h), size)
-        + (address(partners, torch.int16, kind),)
-        for h, ptr, size, partners in (left, right)
-    ]
-    return *sides, DTYPE_CODES[dtype], left[0].shape[1], p, all_pairs
+    """`Matching` of csrc/assignment.h."""
+    dtype, device_type, width = left.nodes.dtype, left.nodes.device.type, left.nodes.shape[1]
 
+    def graphs_fields(side: Side) -> tuple[int, ...]:
+        nodes, ptr = _address(side.nodes, dtype, device_type), _address(side.ptr, torch.int64, device_type)
+        partners = _address(side.partners, torch.int16, device_type)
+        return nodes, ptr, side.num_graphs, len(side.nodes), side.max_size, partners
 
-def _side_on_cpu(side: Side) -> Side:
-    return side[0].cpu(), side[1].cpu(), side[2], _to_cpu(side[3])
+    return graphs_fields(left), graphs_fields(right), DTYPE_CODES[dtype], width, p, all_pairs
 
 
 def match(left: Side, right: Side, p: int, distances: Tensor) -> None:
     """Fills `distances` (`[B]`, or `[B1, B2]` for all pairs), and the partners of matched nodes."""
     if not _has_kernel(distances):
-        sides, result = (_side_on_cpu(left), _side_on_cpu(right)), torch.empty_like(distances, device="cpu")
-        match(*sides, p, result)
-        for there, here in (distances, result), (left[3], sides[0][3]), (right[3], sides[1][3]):
-            if there is not None and here is not None:
-                there.copy_(here)
+        left_copy, right_copy, result = left.cpu(), right.cpu(), torch.empty_like(distances, device="cpu")
+        match(left_copy, right_copy, p, result)
+        distances.copy_(result)
+        for side, copy in (left, left_copy), (right, right_copy):
+            if side.partners is not None and copy.partners is not None:
+                side.partners.copy_(copy.partners)
         return
     left, right = _prepared(left), _prepared(right)
     matching = _matching_fields(left, right, p, distances.dim() == 2)
@@ -165,12 +225,14 @@ def match(left: Side, right: Side, p: int, distances: Tensor) -> None:
 def match_gradient(upstream: Tensor, left: Side, right: Side, p: int) -> Tensor:
     """The gradient of the left embeddings. `upstream` is `[B]` or `[B1, B2]`, with any strides."""
     if not _has_kernel(upstream):
-        return match_gradient(upstream.cpu(), _side_on_cpu(left), _side_on_cpu(right), p).to(upstream.device)
-    width = left[0].shape[1]
+        return match_gradient(upstream.cpu(), left.cpu(), right.cpu(), p).to(upstream.device)
+    width = left.nodes.shape[1]
     left, right = _prepared(left), _prepared(right)
-    out = torch.empty_like(left[0])
+    out = torch.empty_like(left.nodes)
     matching = _matching_fields(left, right, p, upstream.dim() == 2)
-    gradient = (upstream.data_ptr(), *(*upstream.stride(), 0)[:2], out.data_ptr())
+    _check_memory(upstream)
+    left_stride, right_stride = upstream.stride() if upstream.dim() == 2 else (upstream.stride(0), 0)
+    gradient = upstream.data_ptr(), left_stride, right_stride, out.data_ptr()
     if out.is_cpu:
         C.matching_backward(matching, gradient, *_on_cpu())
     else:

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from g2n2_ext.backends.assignment import solve_array
+from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.ops.assignment import AssignmentStatus, check_size
 
 _MESSAGES: dict[int, str] = {
@@ -44,6 +45,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 def _to_array(cost_matrix: Any) -> np.ndarray:
     """A matrix that the solver can read. One problem is solved fastest on the CPU."""
+    use_one_thread_if_forked()
     cost = cost_matrix if isinstance(cost_matrix, Tensor) else np.asarray(cost_matrix)
     _check_shape(cost.shape)
     if isinstance(cost, Tensor):  # NumPy lacks some of torch's narrow floats

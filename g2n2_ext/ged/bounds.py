@@ -8,6 +8,9 @@ import networkx as nx
 import torch
 from torch import Tensor
 
+from g2n2_ext.backends.assignment import DEVICES_WITHOUT_FLOAT64
+from g2n2_ext.devices import warn_once
+from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.ged.costs import EditCosts, Prices
 from g2n2_ext.ged.multistart import ROUNDING, default_starts, refine
 from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs, segment_owners
@@ -56,11 +59,15 @@ def edit_distance(
         result = edit_distance([nx.path_graph(4)], [nx.cycle_graph(4)])
         result.lower, result.upper, result.mappings   # [1.], [1.], [{0: 0, 1: 1, 2: 2, 3: 3}]
     """
+    use_one_thread_if_forked()
     named_gs, named_hs = name_graphs(gs, "gs"), name_graphs(hs, "hs")
     check_same_length(named_gs, named_hs)
     if starts is not None and starts < 0:
         raise ValueError(f"starts must be at least 0, not {starts}")
     costs, device = costs or EditCosts(), torch.device("cpu" if device is None else device)
+    if device.type in DEVICES_WITHOUT_FLOAT64:
+        warn_once(f"edit_distance runs on the CPU, because {device.type} has no float64")
+        device = torch.device("cpu")
 
     distinct: dict[int, tuple[str, nx.Graph]] = {}  # a graph that is in many pairs is read once
     for name, graph in named_gs + named_hs:
@@ -86,7 +93,8 @@ def edit_distance(
         bound, branch = problems.branch()
         by_name = torch.tensor([_match_names(names[g], positions[h], size) for g, h in pairs], device=device)
         tries = default_starts(size) if starts is None else starts
-        cost, best = refine(problems, bound, torch.stack([by_name, branch], dim=1), costs, tries, seed)
+        with torch.autocast(device.type, enabled=False):  # the search compares sums of its matrix products
+            cost, best = refine(problems, bound, torch.stack([by_name, branch], dim=1), costs, tries, seed)
         lower[block], upper[block] = torch.where(bound < cost * (1 - ROUNDING), bound, cost).cpu(), cost.cpu()
         for pair, (g, h), images in zip(block.tolist(), pairs, best.tolist(), strict=True):
             targets = names[h] + [None] * (size - len(names[h]))

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from g2n2_ext.backends import assignment as backend
 from g2n2_ext.backends.assignment import MAX_SIZE
+from g2n2_ext.forks import use_one_thread_if_forked
+from g2n2_ext.native import are_ordinary
+from g2n2_ext.torch_internals import is_transformed
 
 Sizes = Tensor | Sequence[int] | int | None
 
@@ -28,7 +31,7 @@ class Assignment(NamedTuple):
 
     Attributes:
         columns: `[..., R]` int64, each row's column, or -1 if it has none.
-        total: `[...]`, the sum of the chosen entries: float64 for floats, int64 for integers.
+        total: `[...]`, the sum of the chosen entries: float64 for floats (float32 on MPS), int64 for integers.
         status: `[...]` int32, an `AssignmentStatus`. A failed problem has no columns, and a total of NaN (integers: 0).
     """
 
@@ -54,12 +57,21 @@ def linear_assignment(
     """
     if not isinstance(cost, Tensor):
         raise TypeError(f"cost must be a tensor, not {type(cost).__name__}")
+    use_one_thread_if_forked()
     if num_rows is not None:
         num_rows = _sizes("num_rows", num_rows, cost)
     if num_cols is not None:
         num_cols = _sizes("num_cols", num_cols, cost)
-    solve = _solve if _is_unobserved(cost) else _op  # the dispatcher takes as long as 4,096 small problems on an H100
-    total, columns, status = solve(cost, num_rows, num_cols, bool(maximize), bool(check))
+    is_differentiated = cost.is_floating_point() and (
+        (cost.requires_grad and torch.is_grad_enabled()) or is_transformed() or torch.compiler.is_exporting()
+    )
+    # The dispatcher takes as long as 4,096 small problems on an H100.
+    solve = _solve if are_ordinary((cost, num_rows, num_cols)) and not cost.is_meta else _solve_op
+    values = cost.detach() if is_differentiated else cost
+    total, columns, status = solve(values, num_rows, num_cols, bool(maximize), bool(check))
+    if is_differentiated:  # Adding zeros leaves the solver's sum as it is, and gives it every kind of derivative.
+        chosen = _chosen_entries(cost, columns).to(total.dtype)
+        total = total + (chosen - chosen.detach()).sum(-1)
     return Assignment(columns, total, status)
 
 
@@ -68,19 +80,13 @@ def check_size(rows: int, cols: int) -> None:
         raise ValueError(f"cost has {rows:,} rows and {cols:,} columns; the limit is {MAX_SIZE:,} of each")
 
 
-def _is_unobserved(cost: Tensor) -> bool:
-    """Whether no gradient, compiler, tracer or transform needs to see the call."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(cost) is not Tensor
-        or cost.requires_grad
-        or cost.is_meta
-        or cost.is_neg()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+def _chosen_entries(cost: Tensor, columns: Tensor) -> Tensor:
+    """`[..., R]`, each row's entry in its column, or 0. Unlike `gather`, this does not keep `cost` for backward."""
+    if cost.shape[-1] == 0:
+        return cost.sum(-1)
+    row_starts = torch.arange(columns.numel(), device=cost.device) * cost.shape[-1]
+    entries = cost.flatten().index_select(0, row_starts + columns.flatten().clamp(min=0))
+    return torch.where(columns >= 0, entries.view(columns.shape), 0)
 
 
 def _sizes(name: str, sizes: Tensor | Sequence[int] | int, cost: Tensor) -> Tensor:
@@ -95,9 +101,15 @@ def _check_arguments(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | N
         raise ValueError(f"cost must have shape [..., rows, columns], not {list(cost.shape)}")
     if cost.is_complex():
         raise TypeError(f"cost must be real, not {cost.dtype}")
+    if cost.layout != torch.strided or cost.is_quantized:
+        raise TypeError("cost must be a dense tensor that is not quantized")
     check_size(cost.size(-2), cost.size(-1))
     for name, sizes in ("num_rows", num_rows), ("num_cols", num_cols):
-        if sizes is not None and sizes.shape != cost.shape[:-2]:
+        if sizes is None:
+            continue
+        if sizes.dtype != torch.int64 or sizes.device != cost.device:
+            raise TypeError(f"{name} must be int64 on {cost.device}, not {sizes.dtype} on {sizes.device}")
+        if sizes.shape != cost.shape[:-2]:
             raise ValueError(
                 f"{name} must have shape {list(cost.shape[:-2])}, one per problem, not {list(sizes.shape)}"
             )
@@ -113,7 +125,7 @@ def _failure(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, max
     forbidden, wrong = (-torch.inf, torch.inf) if maximize else (torch.inf, -torch.inf)
     match int(status[index]):
         case AssignmentStatus.INVALID:
-            matrix = cost[index][:rows, :cols].detach().double()
+            matrix = cost[index][:rows, :cols].detach().cpu().double()
             row, col = divmod(int((matrix.isnan() | (matrix == wrong)).byte().argmax()), cols)
             entry = "NaN" if matrix[row, col].isnan() else f"{wrong:+}, but only {forbidden:+} can forbid an entry"
             return f"{problem} is invalid: its cost at row {row}, column {col} is {entry}"
@@ -133,8 +145,6 @@ def _solve(
     _check_arguments(cost, num_rows, num_cols)
     if check and cost.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("check=True waits for the GPU, which a CUDA graph cannot hold: pass check=False")
-    num_rows = None if num_rows is None else num_rows.contiguous()
-    num_cols = None if num_cols is None else num_cols.contiguous()
     total, columns, status, failed = backend.solve(cost, num_rows, num_cols, maximize, check)
     if check and failed:
         raise ValueError(_failure(cost, num_rows, num_cols, maximize, status))
@@ -148,15 +158,25 @@ def _fake(
     return backend.empty_results(cost)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1])
-    ctx.cols, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
+def _solve_samples(
+    info: Any,
+    in_dims: tuple[int | None, ...],
+    cost: Tensor,
+    num_rows: Tensor | None,
+    num_cols: Tensor | None,
+    maximize: bool,
+    check: bool,
+) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]:
+    """The rule for `vmap`: its samples become the first batch axis."""
 
+    def samples_first(tensor: Tensor | None, dim: int | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
-def _backward(ctx: Any, total: Tensor, _columns: Tensor, _status: Tensor) -> tuple[Tensor | None, ...]:
-    (columns,) = ctx.saved_tensors
-    chosen = columns.unsqueeze(-1) == torch.arange(ctx.cols, device=columns.device)
-    return torch.where(chosen, total.to(ctx.dtype)[..., None, None], 0), None, None, None, None
+    if (dims := cost.dim() - (in_dims[0] is not None)) < 2:
+        raise ValueError(f"each sample of cost must have shape [..., rows, columns], not {dims} axes")
+    return _solve_op(*map(samples_first, (cost, num_rows, num_cols), in_dims), maximize, check), (0, 0, 0)
 
 
 _library = torch.library.Library("g2n2_ext", "FRAGMENT")
@@ -165,6 +185,7 @@ _library.define(
     " -> (Tensor total, Tensor columns, Tensor status)"
 )
 _library.impl("linear_assignment", _solve, "CompositeExplicitAutograd")
-torch.library.register_fake("g2n2_ext::linear_assignment", _fake, lib=_library)
-torch.library.register_autograd("g2n2_ext::linear_assignment", _backward, setup_context=_save, lib=_library)
-_op = torch.ops.g2n2_ext.linear_assignment.default
+_library.impl("linear_assignment", torch.library.fallthrough_kernel, "Autograd")  # its results are constants
+_solve_op = torch.ops.g2n2_ext.linear_assignment.default
+torch.library.register_fake(_solve_op, _fake, lib=_library)
+torch.library.register_vmap(_solve_op, _solve_samples, lib=_library)

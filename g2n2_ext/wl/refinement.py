@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.layout import Device
 from g2n2_ext.wl.labels import TypedGraphs, typed_graphs
 
@@ -55,6 +56,7 @@ def classes(
     each way. For k ≥ 3, one graph's k-tuples, and the (k − 1)-tuples of all graphs of one size, may each number
     `MAX_TUPLES`.
     """
+    use_one_thread_if_forked()
     if not isinstance(k, int) or k < 1:
         raise ValueError(f"k must be an integer of at least 1, not {k!r}")
     if hasattr(graphs, "adjacency"):

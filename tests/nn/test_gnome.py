@@ -53,6 +53,8 @@ def test_any_module_can_encode():
     no_edges = torch.zeros(2, 0, dtype=torch.long)
     first, second = (Data(torch.tensor(x), no_edges) for x in ([[3.0, 4], [9, 9]], [[9.0, 8]]))
     assert GNOME(2, encoder=Features())(first, second).item() == 5 + 1
+    featureless = (Data(edge_index=no_edges, num_nodes=count) for count in (3, 1))
+    assert GNOME(4, encoder=Features())(*featureless).item() == 2 * 2
 
 
 @pytest.mark.parametrize("options", [{"p": 3}, {"encoder": "gcn"}, {"num_layers": 0}])

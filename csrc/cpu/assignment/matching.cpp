@@ -1,4 +1,6 @@
 // The matching distance, from embeddings to distance, one pair of graphs at a time.
+#include <stdexcept>
+
 #include "solver.h"
 #include "threads.h"
 
@@ -174,9 +176,17 @@ void backward(const Matching& matching, const MatchingGradient& gradient, int th
   for_each_item((left.num_nodes + kRun - 1) / kRun, kRun * meetings * (1 + width / 8), 0, threads, work);
 }
 
+void check_offsets(const Matching& matching) {
+  for (const Graphs* side : {&matching.left, &matching.right})
+    for (int64_t graph = 0; graph < side->count; ++graph)
+      if (!span_of(*side, graph).fits)
+        throw std::invalid_argument("ptr decreases, leads outside the embeddings, or exceeds the largest size");
+}
+
 }  // namespace
 
 void matching_forward(const Matching& matching, void* distances, int threads) {
+  check_offsets(matching);
   with_norm(matching, [&](auto zero, auto p) {
     using T = decltype(zero);
     forward<T, p>(matching, static_cast<T*>(distances), threads);
@@ -184,6 +194,7 @@ void matching_forward(const Matching& matching, void* distances, int threads) {
 }
 
 void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads) {
+  check_offsets(matching);
   with_norm(matching, [&](auto zero, auto p) { backward<decltype(zero), p>(matching, gradient, threads); });
 }
 
