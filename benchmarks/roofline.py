@@ -12,7 +12,9 @@ from unittest import mock
 
 import torch
 import typer
+from torch import Tensor
 
+from g2n2_ext import PairLayout, node_update, pair_update
 from g2n2_ext.backends.cpu import CpuKernels
 from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.machine import peak_flops
@@ -20,6 +22,7 @@ from g2n2_ext.bench.measure import time_step
 from g2n2_ext.bench.report import print_rows
 from g2n2_ext.bench.workloads import Workload, select_workloads
 from g2n2_ext.cli import run_app
+from g2n2_ext.nn import G2N2Layer
 
 CPU = torch.device("cpu")
 KERNELS = ("update", "aggregate", "update_backward", "aggregate_backward")
@@ -41,6 +44,15 @@ def needs(workload: Workload) -> dict[str, tuple[int, int]]:
     }
 
 
+def in_three_ops(layer: Any, x: Tensor, pairs: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
+    """The layer calls the same kernels, but from C++, where they cannot be timed one by one."""
+    hadamard, product = (layer.L1.weight, layer.L2.weight), (layer.L3.weight, layer.L4.weight)
+    pairs = pair_update(
+        pairs, layout, *layer.mlp_edge.parameters(), hadamard=hadamard, product=product, x=x, lift=layer.L5.weight
+    )
+    return node_update(layer.agg(pairs, x, layout), layout, *layer.mlp_node.parameters()), pairs
+
+
 def kernel_seconds(workload: Workload, seconds: float) -> tuple[float, dict[str, float]]:
     """The median time of a step, and of each kernel within it."""
     times: dict[str, list[float]] = defaultdict(list)
@@ -48,17 +60,21 @@ def kernel_seconds(workload: Workload, seconds: float) -> tuple[float, dict[str,
     def timed(name: str) -> Callable[..., Any]:
         kernel = getattr(CpuKernels, name)
 
-        def run(*arguments: Any) -> Any:
-            start, result = time.perf_counter(), kernel(*arguments)
-            unit = "" if "aggregate" in name else "pair " if arguments[-1] else "node "
+        def run(*arguments: Any, **options: bool) -> Any:
+            start, result = time.perf_counter(), kernel(*arguments, **options)
+            unit = "" if "aggregate" in name else "pair " if options["of_pairs"] else "node "
             times[unit + name].append(time.perf_counter() - start)
             return result
 
         return run
 
     step = LayerProblem(workload, CPU, "float32").contenders([])[0].prepare()
-    with mock.patch.multiple(CpuKernels, **{name: timed(name) for name in KERNELS}):
-        whole = time_step(step, CPU, seconds).seconds
+    whole = time_step(step, CPU, seconds).seconds
+    with (
+        mock.patch.object(G2N2Layer, "forward", in_three_ops),
+        mock.patch.multiple(CpuKernels, **{name: timed(name) for name in KERNELS}),
+    ):
+        time_step(step, CPU, seconds)
     return whole, {name: statistics.median(each) for name, each in times.items()}
 
 

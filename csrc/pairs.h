@@ -31,13 +31,42 @@ struct UpdateWeightsOf {
 struct UpdateShape {
   Index channels, hidden, output, lifted, node_channels;  // C, H, O, F, D
   bool of_pairs, has_hadamard, has_product, has_lift;
+
+  // The numbers that an update saves for each row: the hidden values, one statistic, and the product.
+  Index saved_width() const { return hidden + 1 + has_product * channels; }
+};
+
+// The weights of contract.G2N2Weights, or their gradients.
+template <class Real>
+struct G2N2WeightsOf {
+  UpdateWeightsOf<Real> on_pairs;
+  Real *mixing, *node_hidden, *node_norm_scale, *node_norm_shift, *node_output;
+
+  UpdateWeightsOf<Real> on_nodes() const { return {node_hidden, node_norm_scale, node_norm_shift, node_output}; }
+};
+
+struct G2N2Shape {
+  Index channels, hidden, output, lifted, node_channels, node_hidden, node_output;  // C, H, O, F, D, G, E
+
+  UpdateShape on_pairs() const { return {channels, hidden, output, lifted, node_channels, true, true, true, true}; }
+  UpdateShape on_nodes() const { return {node_channels, node_hidden, node_output}; }
 };
 
 template <class Real>
-struct SavedOf {
-  Real *hidden, *statistics, *product;
-  bool keep;
+struct PairMlpOf {
+  Real *inner_weight, *inner_bias, *outer_weight, *outer_bias;
 };
+
+// The weights of contract.PPGNWeights, or their gradients.
+template <class Real>
+struct PPGNWeightsOf {
+  PairMlpOf<Real> left, right;
+  Real *skip_weight, *skip_bias;
+};
+
+// Each part of a saved buffer or a workspace has room for this many rows, so that the next starts on a cache line.
+// backends/cpu.py sizes those buffers.
+constexpr Index aligned_rows(Index rows) { return (rows + 15) / 16 * 16; }
 
 enum class Reduce { sum, mean, max };
 
@@ -48,7 +77,8 @@ enum class Reduce { sum, mean, max };
 
 G2N2_DECLARE_PER_BUILD(
   using UpdateWeights = UpdateWeightsOf<Real>;
-  using Saved = SavedOf<Real>;
+  using G2N2Weights = G2N2WeightsOf<Real>;
+  using PPGNWeights = PPGNWeightsOf<Real>;
 
   void matmul(Batch, const Real* a, const Real* b, Real* out, Index channels, bool transpose_a, bool transpose_b);
   void matvec(Batch, const Real* pairs, const Real* x, Real* out, Index channels, Index node_channels);
@@ -63,9 +93,10 @@ G2N2_DECLARE_PER_BUILD(
   void pool(Batch, const Real* rows, Real* out, Index channels, bool of_pairs, Reduce);
   void pool_backward(Batch, const Real* grad, const Real* rows, const Real* pooled, Real* out, Index channels,
                      bool of_pairs, Reduce);
-  void update(Batch, UpdateShape, const Real* rows, const Real* x, UpdateWeights, Saved, Real* out, Real eps);
-  void update_backward(Batch, UpdateShape, const Real* grad, const Real* rows, const Real* x, UpdateWeights, Saved,
-                       Real* grad_rows, Real* grad_x, UpdateWeights grad_weights);
+  // A forward pass keeps nothing if `saved` is null.
+  void update(Batch, UpdateShape, const Real* rows, const Real* x, UpdateWeights, Real* saved, Real* out, Real eps);
+  void update_backward(Batch, UpdateShape, const Real* grad, const Real* rows, const Real* x, UpdateWeights,
+                       Real* saved, Real* grad_rows, Real* grad_x, UpdateWeights grad_weights);
   void aggregate(Batch, const Real* pairs, const Real* x, const Real* weight, Real* out, Index channels,
                  Index node_channels, Index outputs);
   void aggregate_backward(Batch, const Real* grad, const Real* added, const Real* pairs, const Real* x,
@@ -76,6 +107,16 @@ G2N2_DECLARE_PER_BUILD(
   void linear_backward(Batch, const Real* grad, const Real* first, const Real* second, const Real* weight,
                        const Real* activated, Real* grad_first, Real* grad_second, Real* grad_weight,
                        Real* grad_bias, Index first_width, Index second_width, Index outputs);
+  // A layer's forward pass needs a workspace only if `saved` is null.
+  void g2n2_layer(Batch, G2N2Shape, const Real* x, const Real* pairs, G2N2Weights, Real* new_x, Real* new_pairs,
+                  Real* saved, Real* workspace, Real eps);
+  void g2n2_layer_backward(Batch, G2N2Shape, const Real* grad_new_x, const Real* grad_new_pairs, const Real* x,
+                           const Real* pairs, G2N2Weights, const Real* new_pairs, Real* saved, Real* grad_x,
+                           Real* grad_pairs, G2N2Weights grad_weights, Real* workspace);
+  void ppgn_layer(Batch, const Real* pairs, PPGNWeights, Real* out, Real* saved, Real* workspace, Index channels,
+                  Index outputs);
+  void ppgn_layer_backward(Batch, const Real* grad, const Real* pairs, PPGNWeights, Real* saved, Real* grad_pairs,
+                           PPGNWeights grad_weights, Real* workspace, Index channels, Index outputs);
 )
 // clang-format on
 

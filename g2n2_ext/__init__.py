@@ -12,6 +12,8 @@ from g2n2_ext.ops.products import pair_matmul, pair_matvec
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
 from g2n2_ext.ops.update import node_update, pair_update
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Assignment",
     "AssignmentStatus",

@@ -6,11 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from g2n2_ext.native import C, addresses, are_ordinary
-from g2n2_ext.torch_internals import assert_async, never_compiled
+from g2n2_ext.native import C, addresses, are_ordinary, hold_their_values
+from g2n2_ext.torch_internals import assert_async, change_count, never_compiled, register_container
 
 MAX_NODES = 16_384  # in one graph
 MAX_PAIRS = 2**31 - 1  # in one batch
+
+_TENSOR_NAMES = ("ptr", "pair_ptr", "batch", "diagonal", "source")
+# The constructor's arguments as a registered op declares them.
+FIELDS_SCHEMA = (*[f"Tensor {name}" for name in _TENSOR_NAMES], "SymInt max_size", "bool padded")
 
 Device = torch.device | str | int | None
 
@@ -30,7 +34,11 @@ class PairLayout:
         max_size: no graph has more nodes.
         padded: whether spare nodes and rows may follow the real ones, which end at `ptr[-1]` and `pair_ptr[-1]`.
             Their entries in `batch`, `diagonal` and `source` are valid indices and mean nothing.
+        stamp: the state of the fields when they were last known to be right. A refill renews it.
     """
+
+    stamp: tuple | None = None
+    _dense_rows: Tensor | None = None
 
     def __init__(
         self,
@@ -44,15 +52,63 @@ class PairLayout:
     ) -> None:
         self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source = ptr, pair_ptr, batch, diagonal, source
         self.max_size, self.padded = max_size, padded
-        self._dense_rows: Tensor | None = None
+        self._renew_stamp()
+
+    def __reduce__(self) -> tuple:
+        check_layout(self)
+        return type(self), self.fields()
+
+    def _tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source
+
+    def _is_as_stamped(self, stamp: tuple) -> bool:
+        """False once a field has been replaced, or changed by an in-place op."""
+        ptr, pair_ptr, batch, diagonal, source, max_size, padded, changes = stamp
+        return (
+            (self.ptr is ptr and self.pair_ptr is pair_ptr and self.batch is batch and self.diagonal is diagonal)
+            and (self.source is source and self.max_size == max_size and self.padded == padded)
+            and change_count(ptr, pair_ptr, batch, diagonal, source) == changes
+        )
+
+    def _renew_stamp(self) -> None:
+        """Check all that needs no values. The stand-ins of a compiler or transform get no stamp."""
+        if torch.compiler.is_compiling() or not hold_their_values(self._tensors()):
+            return
+        ptr, pair_ptr, batch, diagonal, source = tensors = self._tensors()
+        if not (
+            ptr.dtype == pair_ptr.dtype == batch.dtype == diagonal.dtype == torch.int64
+            and source.dtype == torch.int32
+            and all(
+                [tensor.dim() == 1 and tensor.is_contiguous() and tensor.device == ptr.device for tensor in tensors]
+            )
+            and ptr.shape[0] == pair_ptr.shape[0] > 0
+            and batch.shape[0] == diagonal.shape[0]
+            and 0 <= self.max_size <= MAX_NODES
+        ):
+            raise ValueError("the layout's fields have the wrong shapes, dtypes or devices; build it with from_sizes")
+        self.stamp = *self.fields(), change_count(*tensors)
+
+    def _verify(self) -> None:
+        """Check the values too, which waits for the device."""
+        sizes = self.sizes.cpu()
+        nodes, pairs = int(sizes.sum()), int(sizes.square().sum())
+        fits = nodes <= self.num_nodes and pairs <= self.num_pairs
+        fills = self.padded or (nodes, pairs) == (self.num_nodes, self.num_pairs)
+        if fits and fills and torch.equal(sizes, sizes.clamp(0, self.max_size)):
+            expected = _indices(sizes, self.num_nodes, self.num_pairs, self.padded)
+            if all([torch.equal(right, found.cpu()) for right, found in zip(expected, self._tensors(), strict=True)]):
+                self._dense_rows = None
+                return self._renew_stamp()
+        raise ValueError("the layout's tensors were changed, and no longer describe a batch; build a new layout")
 
     def fields(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, bool]:
         """The constructor's arguments, which is how a layout passes through a registered op."""
-        return self.ptr, self.pair_ptr, self.batch, self.diagonal, self.source, self.max_size, self.padded
+        return *self._tensors(), self.max_size, self.padded
 
     @classmethod
     def from_sizes(cls, sizes: Sequence[int] | Tensor, device: Device = None) -> Self:
         """From each graph's node count. The device defaults to that of `sizes`."""
+        _refuse_tracing()
         if not isinstance(sizes, Tensor):
             sizes = torch.tensor(sizes) if len(sizes) else torch.zeros(0, dtype=torch.long)
         host = _integers("sizes", sizes).cpu().contiguous()
@@ -76,6 +132,7 @@ class PairLayout:
         if torch.compiler.is_compiling():
             ptr, pair_ptr, graph, diagonal, source, largest = torch.ops.g2n2_ext.layout_from_batch(batch, num_graphs)
             return cls(ptr, pair_ptr, graph, diagonal, source, largest.shape[0], False)
+        _refuse_tracing()
         return cls.from_sizes(_sizes_in(batch, num_graphs), batch.device)
 
     @classmethod
@@ -103,12 +160,15 @@ class PairLayout:
         sizes = torch.nn.functional.pad(sizes.to(self.device), (0, self.num_graphs - len(sizes)))
         sizes = sizes * (sizes == sizes.clamp(0, self.max_size))
         sizes = sizes * ((sizes.cumsum(0) <= self.num_nodes) & (sizes.square().cumsum(0) <= self.num_pairs))
-        for old, new in zip(self.fields()[:5], _indices(sizes, self.num_nodes, self.num_pairs, True), strict=True):
+        for old, new in zip(self._tensors(), _indices(sizes, self.num_nodes, self.num_pairs, True), strict=True):
             old.copy_(new)
+        self._renew_stamp()
         return self
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
-        ptr, pair_ptr, batch, diagonal, source = (t.to(device, non_blocking=non_blocking) for t in self.fields()[:5])
+        check_layout(self)
+        with torch.inference_mode(False):
+            ptr, pair_ptr, batch, diagonal, source = (t.to(device, non_blocking=non_blocking) for t in self._tensors())
         return type(self)(ptr, pair_ptr, batch, diagonal, source, self.max_size, self.padded)
 
     @property
@@ -154,6 +214,7 @@ class PairLayout:
 
     def edge_rows(self, edge_index: Tensor, check: bool = True) -> Tensor:
         """`[E]`, the row of each edge u → v. With `check=False` a bad edge gives some row that exists."""
+        check_layout(self)
         edge_index = _integers("edge_index", edge_index, dims=2)
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
@@ -223,11 +284,11 @@ class PairLayout:
 
     def check_nodes(self, name: str, x: Tensor, channels: int | None = None) -> None:
         """Raise unless `x` is `[N, D]` on this layout's device."""
-        self._check_rows(name, x, self.num_nodes, "node", channels)
+        self._check_rows(name, x, self.batch.shape[0], "node", channels)
 
     def check_pairs(self, name: str, pairs: Tensor, channels: int | None = None) -> None:
         """Raise unless `pairs` is `[P, C]` on this layout's device."""
-        self._check_rows(name, pairs, self.num_pairs, "pair", channels)
+        self._check_rows(name, pairs, self.source.shape[0], "pair", channels)
 
     def _check_rows(self, name: str, tensor: Tensor, rows: int, unit: str, channels: int | None) -> None:
         if not isinstance(tensor, Tensor):
@@ -241,6 +302,28 @@ class PairLayout:
             raise ValueError(f"{name} must have {channels} channels, not {tensor.shape[1]}")
         if tensor.device != self.ptr.device:
             raise ValueError(f"{name} is on {tensor.device}, but the layout is on {self.device}")
+
+
+register_container(PairLayout, (*_TENSOR_NAMES, "max_size"), ("padded",))
+torch.serialization.add_safe_globals([PairLayout])  # an exported program is saved with its example inputs
+
+
+def check_layout(layout: PairLayout) -> None:
+    """Raise unless kernels may trust `layout`. If its tensors were changed in place, this reads their values."""
+    if not isinstance(layout, PairLayout):
+        raise TypeError(f"layout must be a PairLayout, not {type(layout).__name__}")
+    if torch.compiler.is_compiling():
+        return
+    _refuse_tracing()
+    if layout.stamp is None:
+        layout._renew_stamp()
+    elif not layout._is_as_stamped(layout.stamp):
+        layout._verify()
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace would fix the sizes of one batch in the model; use torch.export instead")
 
 
 def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
@@ -258,7 +341,7 @@ def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
 @never_compiled
 def _fields_from_batch(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:
     layout = PairLayout.from_sizes(_sizes_in(batch, num_graphs), batch.device)
-    return *layout.fields()[:5], batch.new_empty(layout.max_size, 0)
+    return *layout._tensors(), batch.new_empty(layout.max_size, 0)
 
 
 def _fake_fields(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:

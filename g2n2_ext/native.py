@@ -1,4 +1,4 @@
-"""The compiled module, and the one place where a tensor becomes an address."""
+"""The compiled module, and when a tensor may become an address."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import torch  # before the module, so that both use one OpenMP runtime
 from torch import Tensor
 
-from g2n2_ext.torch_internals import is_dispatcher_idle, may_be_lazy_zero
+from g2n2_ext.torch_internals import is_dispatcher_idle, may_be_lazy_zero, may_be_wrapper
 
 try:
     C: Any = importlib.import_module("g2n2_ext._C")
@@ -26,11 +26,17 @@ ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 def are_ordinary(values: Iterable[Any]) -> bool:
     """Whether a kernel may read these tensors behind the dispatcher's back: their memory holds their values, and no
     compiler, mode, transform or profiler is watching."""
-    if torch.compiler.is_compiling() or not is_dispatcher_idle():
-        return False
+    return is_unwatched() and hold_their_values(values)
+
+
+def is_unwatched() -> bool:
+    return not torch.compiler.is_compiling() and is_dispatcher_idle()
+
+
+def hold_their_values(values: Iterable[Any]) -> bool:
     for value in values:
         if type(value) in ORDINARY_TYPES:
-            if value.is_neg() or may_be_lazy_zero(value):
+            if value.is_neg() or may_be_lazy_zero(value) or may_be_wrapper(value):
                 return False
         elif isinstance(value, Tensor):
             return False

@@ -1,8 +1,8 @@
 """What a back end computes. `formulas.py` gives each fused op's formula.
 
-Arguments arrive checked and contiguous, with their CUDA device current, and any of B, N and P may be 0. Autocast may
-be on, and must not change a result. Triton may get float32 weights with half features; a weight's gradient has the
-weight's dtype. In a fixed-capacity layout the padding rows of inputs are never read, and those of outputs are zero.
+Arguments arrive checked and contiguous, with their CUDA device current, and any of B, N and P may be 0. Triton gets
+them with autocast off, and may get float32 weights with half features; a weight's gradient has the weight's dtype.
+In a fixed-capacity layout the padding rows of inputs are never read, and those of outputs are zero.
 Results are new tensors, and repeat bit for bit.
 
 `saved` is all that a forward pass keeps for its backward pass: a 1-D tensor of the features' dtype, whose contents are

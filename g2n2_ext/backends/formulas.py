@@ -22,6 +22,14 @@ def linear(
     return layout.mask_pairs(out.relu_() if relu else out)
 
 
+def layer_norm(hidden: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float = NORM_EPS) -> Tensor:
+    """Over the last dimension. torch gives zeros where a variance overflows, so huge rows are scaled down first."""
+    limit = torch.finfo(torch.promote_types(hidden.dtype, torch.float32)).max ** 0.25
+    if hidden.dtype != torch.float16:  # which holds no number that large
+        hidden = hidden / (hidden.detach().abs().amax(-1, keepdim=True) / limit).clamp(min=1)
+    return F.layer_norm(hidden, hidden.shape[-1:], scale, shift, eps)
+
+
 class Formulas(NamedTuple):
     """The formulas that hold a product. Each product takes two tensors and the layout."""
 
@@ -46,8 +54,7 @@ class Formulas(NamedTuple):
             before, on_lifted, after = w.hidden.tensor_split([lifted_from, lifted_from + w.lift.shape[0]], 1)
             lifted = F.linear(F.linear(layout.mask_nodes(x), w.lift), on_lifted)
             hidden = F.linear(torch.cat(terms, 1), torch.cat([before, after], 1)).index_add(0, layout.diagonal, lifted)
-        normed = F.layer_norm(hidden, hidden.shape[1:], w.norm_scale, w.norm_shift, NORM_EPS)
-        return mask(F.linear(F.gelu(normed), w.output))
+        return mask(F.linear(F.gelu(layer_norm(hidden, w.norm_scale, w.norm_shift)), w.output))
 
     def g2n2_layer(self, x: Tensor, pairs: Tensor, w: G2N2Weights, layout: PairLayout) -> tuple[Tensor, Tensor]:
         new_pairs = self.update(pairs, x, w.on_pairs, layout, of_pairs=True)

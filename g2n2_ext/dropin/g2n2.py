@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from g2n2_ext import nn
 from g2n2_ext.layout import Device, PairLayout
+from g2n2_ext.native import are_ordinary
 
 # A model passes one edge_index to every layer. Its entry, (layout, layout.pair_nodes()), lives as long as it does.
 _layouts = WeakIdKeyDictionary()
@@ -61,5 +62,6 @@ def _find_layout(edge_index: Tensor, num_node: Tensor | Sequence[int], device: t
     layout = PairLayout.from_sizes(num_node, device)
     if not torch.equal(ends, known := layout.pair_nodes().to(ends)):
         raise ValueError("edge_index must list every pair of nodes of the graphs in num_node, in row-major order")
-    _layouts[edge_index] = layout, known
+    if are_ordinary((layout.ptr, known)):  # else they belong to a transform or a mode, and must not outlive it
+        _layouts[edge_index] = layout, known
     return layout

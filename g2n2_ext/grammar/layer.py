@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from g2n2_ext.backends.contract import UpdateWeights
+from g2n2_ext.backends.contract import G2N2Weights, UpdateWeights
 from g2n2_ext.grammar.evaluation import compute_all
 from g2n2_ext.grammar.expression import ADJACENCY, ANY_FUNCTION, Expression, MatlangError, Shape, apply, subexpressions
 from g2n2_ext.grammar.operations import compute, simplest_operands
 from g2n2_ext.grammar.rules import Grammar, as_grammar
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
-from g2n2_ext.nn.g2n2 import EXPANSION, Aggregation, G2N2Layer, mlp_weights, update_mlp
-from g2n2_ext.ops.g2n2_layer import g2n2_layer
-from g2n2_ext.ops.plan import Plan
+from g2n2_ext.nn.fusion import check_widths, try_fused
+from g2n2_ext.nn.g2n2 import EXPANSION, Aggregation, G2N2Layer, map_weights, mlp_weights, update_mlp
+from g2n2_ext.ops.g2n2_layer import G2N2_LAYER
 from g2n2_ext.ops.structure import pair_transpose
-from g2n2_ext.ops.update import planned_update
+from g2n2_ext.ops.update import NODE_UPDATE, PAIR_UPDATE, MlpWeights
+from g2n2_ext.torch_internals import plain_parameters, submodules
 
 EDGE_FEATURES = (ADJACENCY, apply("transpose", ADJACENCY))  # fixed parts that carry the edges' attributes too
 
@@ -119,31 +119,32 @@ class Update(nn.Module):
         """The weights of the pair kernel, if it computes this whole update."""
         if self.slots is None or (mlp := mlp_weights(self.mlp)) is None:
             return None
-        weights: list[list[Any]] = [[None, None], [None], [None, None]]
+        by_slot: list[list[Any]] = [[None, None], [None], [None, None]]
         for slot, term in zip(self.slots, _members(self, "terms"), strict=True):
-            operands = _members(term, "operands")
-            maps = [operand._modules["map"] for operand in operands]
-            if not are_plain([term, *operands, *maps], [Term, *[Input] * len(maps), *[nn.Linear] * len(maps)]):
+            if not plain_parameters([term], [Term]) or not plain_parameters(
+                operands := _members(term, "operands"), [Input, Input]
+            ):
                 return None
-            if any([parameter(linear, "bias") is not None for linear in maps]):
+            if not (weights := map_weights([submodules(part)["map"] for part in operands], [nn.Linear, nn.Linear])):
                 return None
-            weights[slot] = [parameter(linear, "weight") for linear in maps]
-        return UpdateWeights(*mlp, *weights[0], *weights[2], *weights[1])
+            by_slot[slot] = weights
+        hadamard, lift, product = by_slot
+        return UpdateWeights(*mlp, *hadamard, *product, *lift)
 
     def forward(self, values: Values, layout: PairLayout) -> Tensor:
-        rows, x, weights = values[self.key], None, self.fused_weights()
+        rows = values[self.key]
+        if weights := self.fused_weights():
+            x = values[self.lifted] if self.lifted else None
+            if (out := try_fused(PAIR_UPDATE, layout, rows, x, weights)) is not None:
+                return out
+        joined = ([rows] if self.keeps_old else []) + [term(values, layout) for term in self.terms]
+        rows = torch.cat(joined, 1) if len(joined) > 1 else joined[0]
+        if mlp := mlp_weights(self.mlp):
+            if self.of_pairs:
+                return PAIR_UPDATE(layout, rows, None, UpdateWeights(*mlp))
+            return NODE_UPDATE(layout, rows, MlpWeights(*mlp))
         mask = layout.mask_pairs if self.of_pairs else layout.mask_nodes
-        if weights is None:
-            joined = [rows] * self.keeps_old + [term(values, layout) for term in self.terms]
-            rows = torch.cat(joined, 1) if len(joined) > 1 else joined[0]
-            if (mlp := mlp_weights(self.mlp)) is None:
-                return mask(self.mlp(mask(rows)))
-            weights = UpdateWeights(*mlp)
-        elif self.lifted:
-            x = values[self.lifted]
-        nodes = {} if x is None else {"x": x}
-        plan = Plan(layout, {self.key: rows}, nodes) if self.of_pairs else Plan(layout, {}, {self.key: rows})
-        return planned_update(plan, rows, x, weights, layout, self.of_pairs)
+        return mask(self.mlp(mask(rows)))
 
 
 class GrammarLayer(nn.Module):
@@ -229,20 +230,25 @@ class GrammarLayer(nn.Module):
 
     def _in_one_op(self, values: Values, layout: PairLayout) -> dict[str, Tensor] | None:
         (matrix,), (column,) = _members(self, "matrices"), _members(self, "columns")
-        (term,) = _members(column, "terms")
-        on_pairs, on_nodes, mix = matrix.fused_weights(), mlp_weights(column._modules["mlp"]), term._modules["mix"]
-        modules = [matrix, column, term, mix, *_members(term, "operands")]
-        kinds = (Update, Update, Term, Aggregation, Input, Input)
-        if not (on_pairs and on_nodes and are_plain(modules, kinds)):
+        if not plain_parameters((matrix, column), (Update, Update)):
             return None
-        x, pairs = values[column.key], values[matrix.key]
-        x, pairs = g2n2_layer(x, pairs, layout, on_pairs, parameter(mix, "weight"), UpdateWeights(*on_nodes))
+        (term,) = _members(column, "terms")
+        if not plain_parameters([term], [Term]) or not plain_parameters(_members(term, "operands"), (Input, Input)):
+            return None
+        on_pairs, on_nodes = matrix.fused_weights(), mlp_weights(submodules(column)["mlp"])
+        mixing = map_weights([submodules(term)["mix"]], [Aggregation])
+        if not (on_pairs and on_nodes and mixing):
+            return None
+        weights = G2N2Weights(*on_pairs, *mixing, *on_nodes)
+        if not (results := try_fused(G2N2_LAYER, layout, values[column.key], values[matrix.key], weights)):
+            return None
+        x, pairs = results
         return {column.key: x, matrix.key: pairs}
 
 
 def _members(module: Any, name: str) -> list[Any]:
     """The modules in the ModuleList of that name, found faster than through attributes."""
-    return list(module._modules[name]._modules.values())
+    return list(submodules(submodules(module)[name]).values())
 
 
 def check_translatable(grammar: Grammar) -> None:

@@ -1,30 +1,18 @@
-"""Whether a layer's submodules are still the plain ones whose weights a fused op may read directly."""
+"""What the layers share in choosing between one fused op and a call of each submodule."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-from torch.nn.modules import module as every
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.ops.base import PairOp
+from g2n2_ext.ops.checks import WeightShapeError
 
 
-def are_plain(modules: Iterable[nn.Module], kinds: Iterable[type]) -> bool:
-    """False once a module was replaced, parametrized, patched or hooked. Then the layer must call it."""
-    if every._global_forward_hooks or every._global_forward_pre_hooks:
-        return False
-    if every._global_backward_hooks or every._global_backward_pre_hooks:
-        return False
-    for module, kind in zip(modules, kinds, strict=False):
-        if type(module) is not kind or "forward" in module.__dict__:
-            return False
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-            return False
-    return True
-
-
-def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, without its slow way to a parameter."""
-    own = module._parameters
-    return own[name] if name in own else getattr(module, name)
+def try_fused(op: PairOp, layout: PairLayout, *arguments: Any) -> Any:
+    """The op's results, or None if a user has given submodules widths that it does not take."""
+    try:
+        return op(layout, *arguments)
+    except WeightShapeError:
+        return None
 
 
 def check_widths(**widths: int) -> None:

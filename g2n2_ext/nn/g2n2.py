@@ -1,20 +1,21 @@
 """G²N² (Piquenot et al., arXiv 2303.01590)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from g2n2_ext.backends.contract import NORM_EPS, UpdateWeights
-from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
+from g2n2_ext.backends.contract import NORM_EPS, G2N2Weights
+from g2n2_ext.backends.formulas import layer_norm
+from g2n2_ext.layout import PairLayout, check_layout
+from g2n2_ext.nn.fusion import check_widths, try_fused
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.ops.aggregate import pair_aggregate
-from g2n2_ext.ops.g2n2_layer import g2n2_layer
-from g2n2_ext.ops.plan import check_layout
+from g2n2_ext.ops.g2n2_layer import G2N2_LAYER
 from g2n2_ext.ops.products import pair_matmul
 from g2n2_ext.ops.structure import pair_diag
+from g2n2_ext.torch_internals import plain_parameters, submodules
 
 EXPANSION = 4  # an MLP's hidden width over the layer's input width
 
@@ -26,6 +27,12 @@ class _LayerNorm(nn.LayerNorm):
         super().__setattr__(name, value)
         if name == "eps":
             self.is_fusable: bool = value == NORM_EPS
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return layer_norm(hidden, self.weight, self.bias, self.eps)
+
+
+_MLP_KINDS = (nn.Sequential, nn.Linear, _LayerNorm, nn.GELU, nn.Linear)
 
 
 def update_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -40,16 +47,24 @@ def update_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 def mlp_weights(mlp: nn.Module) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
     """The four weights of an `update_mlp`, or None if it no longer computes what the fused ops do."""
-    parts: list[Any] = list(mlp._modules.values())
-    if len(parts) != 4 or not are_plain([mlp, *parts], (nn.Sequential, nn.Linear, _LayerNorm, nn.GELU, nn.Linear)):
+    parts = (mlp, *submodules(mlp).values())
+    if len(parts) != len(_MLP_KINDS) or not (found := plain_parameters(parts, _MLP_KINDS)):
         return None
-    first, norm, gelu, last = parts
-    scale, shift = parameter(norm, "weight"), parameter(norm, "bias")
-    if parameter(first, "bias") is not None or parameter(last, "bias") is not None or scale is None or shift is None:
+    (_, _, norm, gelu, _), (_, first, affine, _, last) = parts, found
+    if not norm.is_fusable or gelu.approximate != "none" or first["bias"] is not None or last["bias"] is not None:
         return None
-    if not norm.is_fusable or gelu.approximate != "none":
-        return None
-    return parameter(first, "weight"), scale, shift, parameter(last, "weight")
+    scale, shift = affine["weight"], affine["bias"]
+    return None if scale is None or shift is None else (first["weight"], scale, shift, last["weight"])
+
+
+def map_weights(maps: Sequence[nn.Module], kinds: Sequence[type]) -> list[Tensor] | None:
+    """The weight of each map, or None unless all are plain, of their kinds, and without a bias."""
+    weights = []
+    for parameters in plain_parameters(maps, kinds) or ():
+        if parameters.get("bias") is not None:
+            return None
+        weights.append(parameters["weight"])
+    return weights or None
 
 
 class Aggregation(nn.Module):
@@ -66,6 +81,9 @@ class Aggregation(nn.Module):
 
     def forward(self, pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:
         return pair_aggregate(pairs, x, self.weight, layout)
+
+
+_MAP_KINDS = (*[nn.Linear] * 5, Aggregation)
 
 
 class G2N2Layer(nn.Module):
@@ -105,20 +123,22 @@ class G2N2Layer(nn.Module):
                 module.reset_parameters()
 
     def forward(self, x: Tensor, pairs: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
+        """The new x `[N, node_out]` and pairs `[P, pair_out]`, from x `[N, node_in]` and pairs `[P, pair_in]`."""
+        if (weights := self._fused_weights()) and (results := try_fused(G2N2_LAYER, layout, x, pairs, weights)):
+            return results
         check_layout(layout)
         layout.check_nodes("x", x, self.node_in)
         layout.check_pairs("pairs", pairs, self.pair_in)
-        parts: dict[str, Any] = self._modules
-        maps, agg = [parts[name] for name in ("L1", "L2", "L3", "L4", "L5")], parts["agg"]
-        on_pairs, on_nodes = mlp_weights(parts["mlp_edge"]), mlp_weights(parts["mlp_node"])
-        plain = are_plain([agg, *maps], (Aggregation, *[nn.Linear] * 5))
-        if on_pairs and on_nodes and plain and all([parameter(linear, "bias") is None for linear in maps]):
-            weights = UpdateWeights(*on_pairs, *[parameter(linear, "weight") for linear in maps])
-            return g2n2_layer(x, pairs, layout, weights, parameter(agg, "weight"), UpdateWeights(*on_nodes))
         x, pairs = layout.mask_nodes(x), layout.mask_pairs(pairs)
         hadamard, product = self.L1(pairs) * self.L2(pairs), pair_matmul(self.L3(pairs), self.L4(pairs), layout)
         pairs = self.mlp_edge(torch.cat([pairs, hadamard, pair_diag(self.L5(x), layout), product], 1))
-        return layout.mask_nodes(self.mlp_node(agg(pairs, x, layout))), layout.mask_pairs(pairs)
+        return layout.mask_nodes(self.mlp_node(self.agg(pairs, x, layout))), layout.mask_pairs(pairs)
+
+    def _fused_weights(self) -> G2N2Weights | None:
+        parts = submodules(self)
+        maps = map_weights((parts["L1"], parts["L2"], parts["L3"], parts["L4"], parts["L5"], parts["agg"]), _MAP_KINDS)
+        on_pairs, on_nodes = mlp_weights(parts["mlp_edge"]), mlp_weights(parts["mlp_node"])
+        return G2N2Weights(*on_pairs, *maps, *on_nodes) if maps and on_pairs and on_nodes else None
 
 
 class G2N2(PairModel):

@@ -1,20 +1,21 @@
 """What the models share: a PyG batch as pair features, the stack of layers, the read-out and the head."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from g2n2_ext.indexing import take_rows
-from g2n2_ext.layout import PairLayout
+from g2n2_ext.layout import PairLayout, check_layout
 from g2n2_ext.nn.fusion import check_widths
 from g2n2_ext.ops.activation import gelu
-from g2n2_ext.ops.plan import check_layout
 from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
-from g2n2_ext.torch_internals import assert_async
+from g2n2_ext.torch_internals import assert_async, submodules
 
 LEVELS = ("graph", "node", "edge", "pair")
 
@@ -94,6 +95,19 @@ class PairModel(nn.Module):
         self.head = nn.Sequential()
         for inputs, outputs in pairwise(head):
             self.head.extend([nn.GELU(), nn.Dropout(dropout), nn.Linear(inputs, outputs)])
+        self._reads_x = bool(in_channels)
+        self._accept_edge_masks()
+
+    def _accept_edge_masks(self) -> None:
+        """Only a program that has imported PyG can set a mask, and the others should not wait for that import."""
+        if "torch_geometric" in sys.modules and "edge_mask" not in submodules(self):
+            from g2n2_ext.nn.edge_mask import EdgeMask
+
+            self.edge_mask = EdgeMask()
+
+    def train(self, mode: bool = True) -> Self:
+        self._accept_edge_masks()  # PyG may have been imported since, and its `Explainer` calls `eval` first
+        return super().train(mode)
 
     def make_layer(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> nn.Module:
         raise NotImplementedError
@@ -106,11 +120,12 @@ class PairModel(nn.Module):
 
     def forward(
         self,
-        x: Tensor | None,
-        edge_index: Tensor,
+        x: Any,
+        edge_index: Tensor | None = None,
         edge_attr: Tensor | None = None,
         batch: Tensor | None = None,
         *,
+        batch_size: int | None = None,
         layout: PairLayout | None = None,
         pos: Tensor | None = None,
         pair_attr: Tensor | None = None,
@@ -118,21 +133,37 @@ class PairModel(nn.Module):
     ) -> Tensor:
         """A row of `out_channels` for each graph, node, edge or pair of a PyG batch.
 
-        Without `batch` or `layout` the input is one graph. With `layout` and `check=False`, which skips the tests of
-        the edges, nothing waits for the device.
+        Args:
+            x: `[N, in_channels]`, or None for ones. Or else a PyG `Data` or `Batch`, from which the model takes the
+                attributes that it was built for, unless they are given too.
+            edge_index, edge_attr: `[2, E]` and `[E, edge_dim]`.
+            batch: `[N]`, each node's graph. Without it or `layout`, the input is one graph.
+            batch_size: the number of graphs, which `batch` does not show if the last ones are empty.
+            pos, pair_attr: `[N, dimensions]` and `[P, pair_dim]`.
+            check: whether to test the edges. With `layout` and `check=False`, nothing waits for the device.
         """
-        if layout is None and batch is not None:
-            layout = PairLayout.from_batch(batch)
-        elif layout is None:
-            nodes = x if x is not None else pos
-            count = len(nodes) if nodes is not None else int(edge_index.max()) + 1 if edge_index.numel() else 0
-            layout = PairLayout.from_sizes([count], edge_index.device)
-        dtype = next(self.parameters()).dtype
+        if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
+            data, x = x, x.x if self._reads_x else None
+            edge_index = data.edge_index if edge_index is None else edge_index
+            edge_attr = data.edge_attr if edge_attr is None and self.edge_dim else edge_attr
+            pos = data.pos if pos is None and self.distances else pos
+            pair_attr = getattr(data, "pair_attr", None) if pair_attr is None and self.pair_dim else pair_attr
+            if layout is None and batch is None and data.batch is None and isinstance(edge_index, Tensor):
+                layout = PairLayout.from_sizes([data.num_nodes], edge_index.device)
+            elif batch is None:
+                batch, batch_size = data.batch, batch_size or getattr(data, "num_graphs", None)
+        if not isinstance(edge_index, Tensor):
+            raise TypeError(f"edge_index must be a tensor, not {type(edge_index).__name__}")
+        if layout is None:
+            layout = _find_layout(x if x is not None else pos, edge_index, batch, batch_size)
+        dtype = self._feature_dtype()
         pairs = to_pairs(edge_index, layout, edge_attr, dtype=dtype, check=check)
         if pairs.shape[1] - 2 != self.edge_dim:
             raise ValueError(f"edge_attr has {pairs.shape[1] - 2} channels, but edge_dim is {self.edge_dim}")
         if check and not self.directed:
             _refuse_directed(pairs.detach()[:, 1], edge_index, layout)
+        if "edge_mask" in submodules(self) and (mask := self.edge_mask.weights()) is not None:
+            pairs = _masked_pairs(edge_index, layout, edge_attr, mask.to(dtype))
         if pair_attr is not None:
             layout.check_pairs("pair_attr", pair_attr, self.pair_dim)
             pairs = torch.cat([pairs, pair_attr.to(dtype)], 1)
@@ -140,6 +171,15 @@ class PairModel(nn.Module):
             raise ValueError(f"pair_attr is missing, but pair_dim is {self.pair_dim}")
         edge_rows = layout.edge_rows(edge_index, check=False) if self.level == "edge" else None
         return self.from_pairs(x, pairs, layout, pos, edge_rows)
+
+    def _feature_dtype(self) -> torch.dtype:
+        """That of the read-out's weight as this call sees it. `parameters()` would not do: a replica of DataParallel
+        has none, and under FSDP a layer's keep their stored dtype until the layer runs."""
+        readout = self.readout if self.level in ("graph", "node") else self.pair_readouts[0]
+        for module in [readout] if type(readout) is nn.Linear else [*readout.modules(), *self.modules()]:
+            if isinstance(weight := getattr(module, "weight", None), Tensor) and weight.is_floating_point():
+                return weight.dtype
+        return torch.get_default_dtype()
 
     def from_pairs(
         self,
@@ -205,6 +245,26 @@ class PairModel(nn.Module):
     def _between_layers(self, features: Tensor, layout: PairLayout) -> Tensor:
         features = gelu(features, layout) if self.activation else features
         return F.dropout(features, self.dropout) if self.dropout and self.training else features
+
+
+def _find_layout(nodes: Tensor | None, edge_index: Tensor, batch: Tensor | None, batch_size: int | None) -> PairLayout:
+    if batch is not None:
+        return PairLayout.from_batch(batch, batch_size)
+    if batch_size not in (None, 1):
+        raise ValueError(f"batch is missing, but batch_size is {batch_size}")
+    count = len(nodes) if nodes is not None else int(edge_index.max()) + 1 if edge_index.numel() else 0
+    return PairLayout.from_sizes([count], edge_index.device)
+
+
+def _masked_pairs(edge_index: Tensor, layout: PairLayout, edge_attr: Tensor | None, mask: Tensor) -> Tensor:
+    """`to_pairs`, with each edge's entry of the adjacency and its attributes scaled by `mask`, `[E]`."""
+    if mask.shape != edge_index.shape[1:]:
+        raise ValueError(f"the explainer's edge mask must have shape [{edge_index.shape[1]}], not {list(mask.shape)}")
+    mask = mask[:, None]
+    if edge_attr is not None:
+        mask = torch.cat([mask, mask * (edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr).to(mask.dtype)], 1)
+    identity, _, scaled = to_pairs(edge_index, layout, mask, check=False).tensor_split([1, 2], 1)
+    return torch.cat([identity, scaled], 1)
 
 
 def _refuse_directed(adjacency: Tensor, edge_index: Tensor, layout: PairLayout) -> None:

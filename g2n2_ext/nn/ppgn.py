@@ -1,18 +1,21 @@
 """PPGN (Maron et al., Provably Powerful Graph Networks, NeurIPS 2019)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn.fusion import are_plain, check_widths, parameter
+from g2n2_ext.backends.contract import PPGNWeights
+from g2n2_ext.layout import PairLayout, check_layout
+from g2n2_ext.nn.fusion import check_widths, try_fused
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.ops.linear import pair_linear
-from g2n2_ext.ops.plan import check_layout
-from g2n2_ext.ops.ppgn_layer import DEPTH, ppgn_layer
+from g2n2_ext.ops.ppgn_layer import DEPTH, PPGN_LAYER
 from g2n2_ext.ops.products import pair_matmul
+from g2n2_ext.torch_internals import plain_parameters, submodules
+
+_CONV_KINDS = (nn.Conv2d,) * (2 * DEPTH + 1)
 
 
 def _pointwise(inputs: int, outputs: int) -> nn.Conv2d:
@@ -28,9 +31,30 @@ def _initialise(conv: nn.Conv2d) -> None:
         nn.init.zeros_(conv.bias)
 
 
+def _is_pointwise(conv: nn.Conv2d) -> bool:
+    return conv.kernel_size == conv.stride == (1, 1) and conv.padding in ((0, 0), "same", "valid")
+
+
+def _linear_maps(convs: Sequence[Any]) -> list[Tensor] | None:
+    """Each weight and bias in turn, or None unless every convolution is a plain, dense linear map with a bias."""
+    if not (found := plain_parameters(convs, _CONV_KINDS)):
+        return None
+    tensors = []
+    for place, conv in enumerate(convs):
+        weight, bias = found[place]["weight"], found[place]["bias"]
+        if bias is None or conv.groups != 1 or not _is_pointwise(conv):
+            return None
+        tensors += weight, bias
+    return tensors
+
+
 def _apply(conv: nn.Module, pairs: Tensor, layout: PairLayout, joined: Tensor | None, relu: bool) -> Tensor:
-    if are_plain([conv], [nn.Conv2d]) and isinstance(conv, nn.Conv2d) and conv.bias is not None:
-        return pair_linear(pairs, layout, conv.weight.flatten(1), conv.bias, joined=joined, relu=relu)
+    if tensors := _linear_maps([conv]):
+        weight, bias = tensors
+        return pair_linear(pairs, layout, weight.flatten(1), bias, joined=joined, relu=relu)
+    for part in conv.modules():
+        if isinstance(part, nn.Conv2d) and not _is_pointwise(part):
+            raise ValueError(f"a PPGN layer maps each pair alone, so it takes only 1×1 convolutions, not {part}")
     rows = layout.mask_pairs(pairs if joined is None else torch.cat([pairs, joined], 1))
     out = conv(rows[:, :, None, None]).flatten(1)
     return layout.mask_pairs(out.relu() if relu else out)
@@ -89,25 +113,23 @@ class PPGNLayer(nn.Module):
                 _initialise(module)
 
     def forward(self, pairs: Tensor, layout: PairLayout) -> Tensor:
+        """The new pairs `[P, pair_out]`, from `[P, pair_in]`."""
+        if (weights := self._fused_weights()) and (out := try_fused(PPGN_LAYER, layout, pairs, weights)) is not None:
+            return out
         check_layout(layout)
         layout.check_pairs("pairs", pairs, self.pair_in)
-        if weights := self._fused_weights():
-            return ppgn_layer(pairs, layout, weights)
         return self.skip(pairs, pair_matmul(self.mlp1(pairs, layout), self.mlp2(pairs, layout), layout), layout)
 
-    def _fused_weights(self) -> list[Tensor] | None:
-        parts: dict[str, Any] = self._modules
+    def _fused_weights(self) -> PPGNWeights | None:
+        parts = submodules(self)
         left, right, skip = parts["mlp1"], parts["mlp2"], parts["skip"]
-        if not are_plain((left, right, skip), (PairMLP, PairMLP, SkipConnection)):
+        if not plain_parameters((left, right, skip), (PairMLP, PairMLP, SkipConnection)):
             return None
-        lefts, rights = left._modules["convs"]._modules.values(), right._modules["convs"]._modules.values()
-        convs = [*lefts, *rights, skip._modules["conv"]]
-        if not (len(lefts) == len(rights) == DEPTH and are_plain(convs, [nn.Conv2d] * len(convs))):
+        lefts, rights = submodules(submodules(left)["convs"]), submodules(submodules(right)["convs"])
+        if not len(lefts) == len(rights) == DEPTH:
             return None
-        weights = [parameter(conv, name) for conv in convs for name in ("weight", "bias")]
-        # The authors' MLPs are as wide inside as at the end, but a user's may not be.
-        alike = all([bias is not None and bias.shape == weights[-1].shape for bias in weights[::-2]])
-        return weights if alike else None
+        tensors = _linear_maps((*lefts.values(), *rights.values(), submodules(skip)["conv"]))
+        return PPGNWeights(*tensors) if tensors else None
 
 
 class PPGN(PairModel):

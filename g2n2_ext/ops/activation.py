@@ -4,31 +4,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from g2n2_ext.backends.cpu import CpuKernels
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import cpu_backend
-from g2n2_ext.ops.registry import PairOp
+from g2n2_ext.ops.base import cpu_backend
+from g2n2_ext.ops.checks import Shape
+from g2n2_ext.ops.fused import FusedOp
 
 
 def gelu(features: Tensor, layout: PairLayout) -> Tensor:
     backend = not torch.compiler.is_compiling() and cpu_backend(features)  # a compiler can fuse torch's own
-    return GELU(backend, layout, features) if backend else F.gelu(features)
+    return GELU.apply(backend, layout, features) if backend else F.gelu(features)
 
 
-GELU = PairOp(
-    "gelu",
-    "Tensor features",
-    "Tensor",
-    run=lambda kernels, layout, features: kernels.activate(features, None, layout),
-    fake=lambda layout, features: features.new_empty(features.shape),
-)
-GELU_BACKWARD = PairOp(
-    "gelu_backward",
-    "Tensor grad, Tensor features",
-    "Tensor",
-    run=lambda kernels, layout, grad, features: kernels.activate(features, grad, layout),
-    fake=lambda layout, grad, features: features.new_empty(features.shape),
-)
-GELU.register_backward(
-    lambda backend, layout, grads, arguments, *_: [GELU_BACKWARD(backend, layout, *grads, *arguments)],
-    composed=lambda layout, features: F.gelu(features),
-)
+class Gelu(FusedOp):
+    is_cpu_only = True
+
+    def check(self, layout: PairLayout, features: Tensor) -> None:
+        if features.dim() != 2 or features.device != layout.device:
+            raise ValueError(
+                f"features must be a matrix on {layout.device}, not {list(features.shape)} on {features.device}"
+            )
+
+    def result_shapes(self, layout: PairLayout, features: Tensor) -> list[Shape]:
+        return [features.shape]
+
+    def formula(self, layout: PairLayout, features: Tensor) -> Tensor:
+        return F.gelu(features)
+
+    def forward(self, kernels: CpuKernels, layout: PairLayout, features: Tensor) -> Tensor:
+        return kernels.activate(features, None, layout)
+
+    def backward(self, kernels: CpuKernels, layout: PairLayout, features: Tensor, grad: Tensor) -> tuple[Tensor]:
+        return (kernels.activate(features, grad, layout),)
+
+
+GELU = Gelu("gelu")

@@ -1,12 +1,16 @@
 """Reductions from pairs to nodes, and from nodes to graphs."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from g2n2_ext.backends import primitives
+from g2n2_ext.backends.contract import Kernels
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import Plan
-from g2n2_ext.ops.registry import PairOp
+from g2n2_ext.ops.checks import Shape, check_feature
+from g2n2_ext.ops.fused import FusedOp
 
 REDUCTIONS = ("sum", "mean", "max")
 
@@ -18,46 +22,48 @@ def pair_pool(pairs: Tensor, layout: PairLayout, level: str = "graph", reduce: s
     """
     if level not in ("graph", "node"):
         raise ValueError(f"level must be 'graph' or 'node', not {level!r}")
-    per_node = _pool(Plan(layout, {"pairs": pairs}, {}, follows_autocast=False), pairs, layout, True, reduce)
+    per_node = PAIR_POOL(layout, pairs, reduce)
     return per_node if level == "node" else node_pool(per_node, layout, reduce)
 
 
 def node_pool(x: Tensor, layout: PairLayout, reduce: str = "sum") -> Tensor:
     """From `[N, D]` to `[B, D]`. An empty graph gives 0."""
-    return _pool(Plan(layout, {}, {"x": x}, follows_autocast=False), x, layout, False, reduce)
+    return NODE_POOL(layout, x, reduce)
 
 
-def _pool(plan: Plan, rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:
-    if reduce not in REDUCTIONS:
-        raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, not {reduce!r}")
-    widened = plan.autocast and rows.dtype == torch.float16  # its sums overflow, so autocast runs them in float32
-    rows = rows.float() if widened else plan.feature(rows)
-    if plan.backend == "reference":
-        return primitives.pool(rows, layout, of_pairs, reduce)
-    pooled = POOL(plan.backend, layout, rows, of_pairs, reduce)
-    return pooled if widened else plan.result(pooled)
+class Pool(FusedOp):
+    """From pairs to nodes if `of_pairs`, and else from nodes to graphs."""
+
+    def __init__(self, name: str, of_pairs: bool) -> None:
+        super().__init__(name)
+        self.of_pairs = of_pairs
+
+    def check(self, layout: PairLayout, rows: Tensor, reduce: str) -> None:
+        if reduce not in REDUCTIONS:
+            raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, not {reduce!r}")
+        name = "pairs" if self.of_pairs else "x"  # as the public functions call it
+        (layout.check_pairs if self.of_pairs else layout.check_nodes)(name, rows)
+        check_feature(name, rows)
+
+    def result_shapes(self, layout: PairLayout, rows: Tensor, reduce: str) -> list[Shape]:
+        return [(layout.num_nodes, 2 * rows.shape[1]) if self.of_pairs else (layout.num_graphs, rows.shape[1])]
+
+    def autocast_dtype(self, given: torch.dtype, lowered: torch.dtype) -> torch.dtype:
+        return torch.float32 if given == torch.float16 else given  # sums overflow in float16
+
+    def formula(self, layout: PairLayout, rows: Tensor, reduce: str) -> Tensor:
+        return primitives.pool(rows, layout, self.of_pairs, reduce)
+
+    def forward(self, kernels: Kernels, layout: PairLayout, rows: Tensor, reduce: str) -> Tensor:
+        return kernels.pool(rows, layout, self.of_pairs, reduce)
+
+    def kept_results(self, results: Sequence[Any], options: Sequence[Any]) -> Sequence[Any]:
+        return results
+
+    def backward(
+        self, kernels: Kernels, layout: PairLayout, rows: Tensor, reduce: str, grad: Tensor, pooled: Tensor
+    ) -> tuple[Tensor]:
+        return (kernels.pool_backward(grad, rows, pooled, layout, self.of_pairs, reduce),)
 
 
-def _empty_pooled(layout: PairLayout, rows: Tensor, of_pairs: bool, reduce: str) -> Tensor:
-    return rows.new_empty((layout.num_nodes, 2 * rows.shape[1]) if of_pairs else (layout.num_graphs, rows.shape[1]))
-
-
-POOL = PairOp(
-    "pool",
-    "Tensor rows, bool of_pairs, str reduce",
-    "Tensor",
-    run=lambda kernels, layout, rows, *options: kernels.pool(rows, layout, *options),
-    fake=_empty_pooled,
-)
-POOL_BACKWARD = PairOp(
-    "pool_backward",
-    "Tensor grad, Tensor pooled, Tensor rows, bool of_pairs, str reduce",
-    "Tensor",
-    run=lambda kernels, layout, grad, pooled, rows, *rest: kernels.pool_backward(grad, rows, pooled, layout, *rest),
-    fake=lambda layout, grad, pooled, rows, *_: rows.new_empty(rows.shape),
-)
-POOL.register_backward(
-    lambda backend, layout, grads, arguments, kept, _: [POOL_BACKWARD(backend, layout, *grads, *kept, *arguments)],
-    composed=lambda layout, rows, *options: primitives.pool(rows, layout, *options),
-    keep=lambda pooled: [pooled],
-)
+PAIR_POOL, NODE_POOL = Pool("pair_pool", of_pairs=True), Pool("node_pool", of_pairs=False)

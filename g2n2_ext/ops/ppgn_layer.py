@@ -1,59 +1,52 @@
-"""A whole PPGN layer of the usual depth as one op. On small batches six ops would spend most of a step in Python."""
+"""A whole PPGN layer of the usual depth as one op, from pairs `[P, C]` to `[P, O]`."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from g2n2_ext.backends import load
 from g2n2_ext.backends.contract import Kernels, PPGNWeights
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import Plan
+from g2n2_ext.ops.checks import Shape, free_size
+from g2n2_ext.ops.fused import FusedOp, leaves_maps_to_torch
 from g2n2_ext.ops.products import FORMULAS
-from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 DEPTH = 2
-_MAPS = ("left_inner", "left_outer", "right_inner", "right_outer", "skip")
-_WEIGHTS = tuple(f"{name}_{part}" for name in _MAPS for part in ("weight", "bias"))
 
 
-def ppgn_layer(pairs: Tensor, layout: PairLayout, weights: Sequence[Tensor]) -> Tensor:
-    """`weights` has a 1×1 convolution's weight and bias for each map of the two MLPs, then for the skip connection."""
-    plan = Plan(layout, {"pairs": pairs}, {})
-    inputs, outputs = pairs.shape[1], weights[0].shape[0]
-    mlp = (outputs, inputs, 1, 1), (outputs,), (outputs, outputs, 1, 1), (outputs,)
-    plan.check_weights(_WEIGHTS, weights, (*mlp, *mlp, (outputs, inputs + outputs, 1, 1), (outputs,)))
-    if plan.prefers_library(outputs, outputs):
-        return _composed(layout, pairs, *weights)
-    tensors = [plan.feature(pairs), *plan.weights(weights)]
-    return plan.result(LAYER(plan.backend, layout, *tensors, needs_backward(tensors))[0])
+class PPGNLayerOp(FusedOp):
+    def check(self, layout: PairLayout, pairs: Tensor, weights: PPGNWeights) -> None:
+        layout.check_pairs("pairs", pairs)
+
+    def weight_shapes(self, layout: PairLayout, pairs: Tensor, weights: PPGNWeights) -> list[Shape]:
+        inputs, outputs = pairs.shape[1], free_size("skip_bias", weights.skip_bias, dims=1)
+        kernel = (1, 1) if weights.skip_weight.dim() == 4 else ()  # a 1×1 convolution's weight serves as it is
+        mlp = (outputs, inputs, *kernel), (outputs,), (outputs, outputs, *kernel), (outputs,)
+        return [*mlp, *mlp, (outputs, inputs + outputs, *kernel), (outputs,)]
+
+    def result_shapes(self, layout: PairLayout, pairs: Tensor, weights: PPGNWeights) -> list[Shape]:
+        return [(pairs.shape[0], weights.skip_bias.shape[0])]
+
+    def prefers_formula(self, backend: str, dtype: torch.dtype, arguments: Sequence[Any]) -> bool:
+        _, weights = arguments
+        return backend == "reference" or leaves_maps_to_torch(backend, dtype, weights.skip_bias.shape[0])
+
+    def formula(self, layout: PairLayout, pairs: Tensor, weights: PPGNWeights) -> Tensor:
+        return FORMULAS.ppgn_layer(pairs, weights, layout)
+
+    def forward(
+        self, kernels: Kernels, layout: PairLayout, pairs: Tensor, weights: PPGNWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        return kernels.ppgn_layer(pairs, weights, layout, keep)
+
+    def saved_size(self, kernels: Kernels, layout: PairLayout, pairs: Tensor, weights: PPGNWeights) -> int:
+        return kernels.ppgn_layer_saved_size(pairs, weights, layout)
+
+    def backward(
+        self, kernels: Kernels, layout: PairLayout, pairs: Tensor, weights: PPGNWeights, grad: Tensor, saved: Tensor
+    ) -> tuple[Tensor, PPGNWeights]:
+        return kernels.ppgn_layer_backward(grad, pairs, weights, saved, layout)
 
 
-def _composed(layout: PairLayout, pairs: Tensor, *rest: Any) -> Tensor:
-    return FORMULAS.ppgn_layer(pairs, PPGNWeights(*rest[:10]), layout)
-
-
-def _run(kernels: Kernels, layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return kernels.ppgn_layer(pairs, PPGNWeights(*rest[:-1]), layout, rest[-1])
-
-
-def _fake(backend: str, layout: PairLayout, pairs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    size = load(backend).ppgn_layer_saved_size(pairs, PPGNWeights(*rest[:-1]), layout) if rest[-1] else 0
-    return pairs.new_empty(pairs.shape[0], rest[0].shape[0]), pairs.new_empty(size)
-
-
-def _run_backward(
-    kernels: Kernels, layout: PairLayout, grad: Tensor, saved: Tensor, pairs: Tensor, *weights: Tensor
-) -> list[Tensor]:
-    grad_pairs, grad_weights = kernels.ppgn_layer_backward(grad, pairs, PPGNWeights(*weights), saved, layout)
-    return [grad_pairs, *grad_weights]
-
-
-_INPUTS = tensor_schema("pairs", *_WEIGHTS)
-LAYER = PairOp("ppgn_layer", f"{_INPUTS}, bool keep", "(Tensor, Tensor)", _run, _fake, True)
-LAYER_BACKWARD = gradient_op("ppgn_layer_backward", "Tensor grad, Tensor saved", _INPUTS, _run_backward)
-LAYER.register_backward(
-    lambda backend, layout, grads, arguments, kept, _: LAYER_BACKWARD(backend, layout, *grads, *kept, *arguments[:-1]),
-    _composed,
-    keep=lambda results: results[1:],
-)
+PPGN_LAYER = PPGNLayerOp("ppgn_layer")

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from g2n2_ext.backends.cpu import CpuKernels
 from g2n2_ext.indexing import add_rows_, take_rows
-from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import check_layout, cpu_backend
-from g2n2_ext.ops.registry import PairOp
+from g2n2_ext.layout import PairLayout, check_layout
+from g2n2_ext.ops.base import PairOp, cpu_backend
+from g2n2_ext.ops.checks import Shape
+from g2n2_ext.ops.fused import FusedOp
 
 
 def to_pairs(
@@ -55,10 +57,8 @@ def pair_transpose(pairs: Tensor, layout: PairLayout) -> Tensor:
     """out[i,j,c] = pairs[j,i,c] in each graph, `[P, C]`."""
     check_layout(layout)
     layout.check_pairs("pairs", pairs)
-    if backend := cpu_backend(pairs):
-        return TRANSPOSE(backend, layout, pairs)
-    source, target = layout.pair_nodes()
-    return layout.mask_pairs(pairs.index_select(0, layout.diagonal[target] + (source - target)))
+    backend = cpu_backend(pairs)
+    return TRANSPOSE.apply(backend, layout, pairs) if backend else TRANSPOSE.formula(layout, pairs)
 
 
 def pair_distances(pos: Tensor, layout: PairLayout) -> Tensor:
@@ -68,42 +68,50 @@ def pair_distances(pos: Tensor, layout: PairLayout) -> Tensor:
     if not pos.is_floating_point():
         raise TypeError(f"pos must be floating point, not {pos.dtype}")
     backend = cpu_backend(pos)
-    return DISTANCES(backend, layout, pos) if backend else _composed_distances(layout, pos)
+    return DISTANCES.apply(backend, layout, pos) if backend else DISTANCES.formula(layout, pos)
 
 
-def _composed_distances(layout: PairLayout, pos: Tensor) -> Tensor:
-    source, target = layout.pair_nodes()
-    squared = layout.mask_pairs(take_rows(pos, source) - take_rows(pos, target)).square().sum(1, keepdim=True)
-    coincide = squared == 0
-    return torch.where(coincide, 0, torch.where(coincide, 1, squared).sqrt())
+class Transpose(PairOp):
+    is_cpu_only = True
+
+    def check(self, layout: PairLayout, pairs: Tensor) -> None:
+        layout.check_pairs("pairs", pairs)
+
+    def result_shapes(self, layout: PairLayout, pairs: Tensor) -> list[Shape]:
+        return [pairs.shape]
+
+    def formula(self, layout: PairLayout, pairs: Tensor) -> Tensor:
+        source, target = layout.pair_nodes()
+        return layout.mask_pairs(pairs.index_select(0, layout.diagonal[target] + (source - target)))
+
+    def forward(self, kernels: CpuKernels, layout: PairLayout, pairs: Tensor) -> Tensor:
+        return kernels.transpose_pairs(pairs, layout)
+
+    def gradients(self, backend: str, layout: PairLayout, pairs: Tensor, grad: Tensor) -> tuple[Tensor]:
+        return (self.apply(backend, layout, grad),)
 
 
-TRANSPOSE = PairOp(
-    "pair_transpose",
-    "Tensor pairs",
-    "Tensor",
-    run=lambda kernels, layout, pairs: kernels.transpose_pairs(pairs, layout),
-    fake=lambda layout, pairs: pairs.new_empty(pairs.shape),
-)
-TRANSPOSE.register_backward(lambda backend, layout, grads, *_: [TRANSPOSE(backend, layout, *grads)])
-DISTANCES = PairOp(
-    "pair_distances",
-    "Tensor pos",
-    "Tensor",
-    run=lambda kernels, layout, pos: kernels.distances(pos, layout),
-    fake=lambda layout, pos: pos.new_empty(layout.num_pairs, 1),
-)
-DISTANCES_BACKWARD = PairOp(
-    "pair_distances_backward",
-    "Tensor grad, Tensor pos",
-    "Tensor",
-    # The distances are found again, so that callers may change the result in place.
-    run=lambda kernels, layout, grad, pos: kernels.distances_backward(
-        grad, kernels.distances(pos, layout), pos, layout
-    ),
-    fake=lambda layout, grad, pos: pos.new_empty(pos.shape),
-)
-DISTANCES.register_backward(
-    lambda backend, layout, grads, arguments, *_: [DISTANCES_BACKWARD(backend, layout, *grads, *arguments)],
-    _composed_distances,
-)
+class Distances(FusedOp):
+    is_cpu_only = True
+
+    def check(self, layout: PairLayout, pos: Tensor) -> None:
+        layout.check_nodes("pos", pos)
+
+    def result_shapes(self, layout: PairLayout, pos: Tensor) -> list[Shape]:
+        return [(layout.num_pairs, 1)]
+
+    def formula(self, layout: PairLayout, pos: Tensor) -> Tensor:
+        source, target = layout.pair_nodes()
+        squared = layout.mask_pairs(take_rows(pos, source) - take_rows(pos, target)).square().sum(1, keepdim=True)
+        coincide = squared == 0
+        return torch.where(coincide, 0, torch.where(coincide, 1, squared).sqrt())
+
+    def forward(self, kernels: CpuKernels, layout: PairLayout, pos: Tensor) -> Tensor:
+        return kernels.distances(pos, layout)
+
+    def backward(self, kernels: CpuKernels, layout: PairLayout, pos: Tensor, grad: Tensor) -> tuple[Tensor]:
+        # The distances are found again, so that callers may change the result in place.
+        return (kernels.distances_backward(grad, kernels.distances(pos, layout), pos, layout),)
+
+
+TRANSPOSE, DISTANCES = Transpose("pair_transpose"), Distances("pair_distances")

@@ -1,18 +1,27 @@
 """The fused update: projections, Hadamard product, diagonal term, matrix product and MLP."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from g2n2_ext.backends import load
 from g2n2_ext.backends.contract import Kernels, UpdateWeights
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.ops.plan import Plan, free_size
+from g2n2_ext.ops.checks import Shape, free_size
+from g2n2_ext.ops.fused import FusedOp
 from g2n2_ext.ops.products import FORMULAS
-from g2n2_ext.ops.registry import PairOp, gradient_op, needs_backward, tensor_schema
 
 MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
+
+
+class MlpWeights(NamedTuple):
+    """The weights of an update that has no optional term."""
+
+    hidden: Tensor  # [H, D]
+    norm_scale: Tensor  # [H]
+    norm_shift: Tensor  # [H]
+    output: Tensor  # [O, H]
 
 
 def pair_update(
@@ -40,86 +49,115 @@ def pair_update(
         product: L3 and L4, each `[C, C]`.
         x, lift: node features `[N, D]`, and L5, `[F, D]`.
     """
-    if (x is None) != (lift is None):
-        raise ValueError("x and lift make the diagonal term together: give both or neither")
     for name, term in (("hadamard", hadamard), ("product", product)):
         if term is not None and not (len(term) == 2 and all(isinstance(weight, Tensor) for weight in term)):
             raise TypeError(f"{name} must be two tensors, the weights of its left and right operand")
-    plan = Plan(layout, {"pairs": pairs}, {} if x is None else {"x": x})
-    terms = (*(hadamard or (None, None)), *(product or (None, None)), lift)
-    return planned_update(plan, pairs, x, UpdateWeights(hidden, norm_scale, norm_shift, output, *terms), layout, True)
+    terms = *(hadamard or (None, None)), *(product or (None, None)), lift
+    return PAIR_UPDATE(layout, pairs, x, UpdateWeights(hidden, norm_scale, norm_shift, output, *terms))
 
 
 def node_update(
     x: Tensor, layout: PairLayout, hidden: Tensor, norm_scale: Tensor, norm_shift: Tensor, output: Tensor
 ) -> Tensor:
     """The MLP of `pair_update` on node features, from `[N, D]` to `[N, O]`."""
-    weights = UpdateWeights(hidden, norm_scale, norm_shift, output)
-    return planned_update(Plan(layout, {}, {"x": x}), x, None, weights, layout, False)
+    return NODE_UPDATE(layout, x, MlpWeights(hidden, norm_scale, norm_shift, output))
 
 
-def planned_update(
-    plan: Plan, rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout, of_pairs: bool
-) -> Tensor:
-    check_update_weights(plan, weights, rows.shape[1], 0 if x is None else x.shape[1])
-    if not is_fused(plan, weights):
-        return FORMULAS.update(rows, x, weights, layout, of_pairs)
-    tensors = [plan.feature(rows), None if x is None else plan.feature(x), *plan.weights(weights)]
-    return plan.result(UPDATE(plan.backend, layout, *tensors, of_pairs, needs_backward(tensors))[0])
+def mlp_shapes(hidden: Tensor, output: Tensor, inputs: int, prefix: str = "") -> list[Shape]:
+    """The shapes of the fields of `MlpWeights`."""
+    width, outputs = free_size(f"{prefix}hidden", hidden), free_size(f"{prefix}output", output)
+    return [(width, inputs), (width,), (width,), (outputs, width)]
 
 
-def check_update_weights(plan: Plan, w: UpdateWeights, channels: int, node_channels: int, prefix: str = "") -> None:
-    width, outputs = free_size(f"{prefix}hidden", w.hidden), free_size(f"{prefix}output", w.output)
-    lifted = 0 if w.lift is None else free_size("lift", w.lift)
-    joined = channels * (1 + (w.hadamard_left is not None) + (w.product_left is not None)) + lifted
-    if w.norm_scale is None or w.norm_shift is None:
-        raise TypeError(f"{prefix}norm_{'scale' if w.norm_scale is None else 'shift'} must be a tensor, not None")
-    square = (channels, channels)
-    shapes = ((width, joined), (width,), (width,), (outputs, width), *[square] * 4, (lifted, node_channels))
-    plan.check_weights(w._fields, w, shapes, prefix)
+def update_shapes(weights: UpdateWeights, channels: int, node_channels: int) -> list[Shape]:
+    """The shapes of the fields of `UpdateWeights`."""
+    lifted = 0 if weights.lift is None else free_size("lift", weights.lift)
+    terms = 1 + (weights.hadamard_left is not None) + (weights.product_left is not None)
+    mlp, square = mlp_shapes(weights.hidden, weights.output, terms * channels + lifted), (channels, channels)
+    return [*mlp, square, square, square, square, (lifted, node_channels)]
 
 
-def is_fused(plan: Plan, weights: UpdateWeights) -> bool:
-    if plan.backend == "triton":
-        return max(*weights.hidden.shape, weights.output.shape[0]) <= MAX_FUSED_ON_GPU
-    return plan.backend != "reference"
+def is_too_wide(backend: str, *matrices: Tensor) -> bool:
+    return backend == "triton" and any([max(matrix.shape) > MAX_FUSED_ON_GPU for matrix in matrices])
 
 
-def _run(kernels: Kernels, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    weights, (of_pairs, keep) = UpdateWeights(*rest[:-2]), rest[-2:]
-    return kernels.update(rows, x, weights, layout, of_pairs, keep)
+class _Update(FusedOp):
+    def prefers_formula(self, backend: str, dtype: torch.dtype, arguments: Sequence[Any]) -> bool:
+        weights = self.signature.weights(arguments)
+        return backend == "reference" or is_too_wide(backend, weights.hidden, weights.output)
 
 
-def _fake(backend: str, layout: PairLayout, rows: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    weights = UpdateWeights(*rest[:-2])
-    return rows.new_empty(rows.shape[0], weights.output.shape[0]), rows.new_empty(
-        load(backend).update_saved_size(rows, x, weights, layout) if rest[-1] else 0
-    )
+class PairUpdate(_Update):
+    def check(self, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights) -> None:
+        if (x is None) != (weights.lift is None):
+            raise ValueError("x and lift make the diagonal term together: give both or neither")
+        has_one_hadamard = (weights.hadamard_left is None) != (weights.hadamard_right is None)
+        if has_one_hadamard or (weights.product_left is None) != (weights.product_right is None):
+            raise ValueError("a term needs the weights of both its left and its right operand")
+        layout.check_pairs("pairs", pairs)
+        if x is not None:
+            layout.check_nodes("x", x)
+
+    def weight_shapes(self, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights) -> list[Shape]:
+        return update_shapes(weights, pairs.shape[1], 0 if x is None else x.shape[1])
+
+    def result_shapes(self, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights) -> list[Shape]:
+        return [(pairs.shape[0], weights.output.shape[0])]
+
+    def formula(self, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights) -> Tensor:
+        return FORMULAS.update(pairs, x, weights, layout, of_pairs=True)
+
+    def forward(
+        self, kernels: Kernels, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        return kernels.update(pairs, x, weights, layout, of_pairs=True, keep=keep)
+
+    def saved_size(
+        self, kernels: Kernels, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights
+    ) -> int:
+        return kernels.update_saved_size(pairs, x, weights, layout)
+
+    def backward(
+        self,
+        kernels: Kernels,
+        layout: PairLayout,
+        pairs: Tensor,
+        x: Tensor | None,
+        weights: UpdateWeights,
+        grad: Tensor,
+        saved: Tensor,
+    ) -> tuple[Tensor, Tensor | None, UpdateWeights]:
+        return kernels.update_backward(grad, pairs, x, weights, saved, layout, of_pairs=True)
 
 
-def _run_backward(
-    kernels: Kernels, layout: PairLayout, grad: Tensor, *rest: Any
-) -> list[Tensor]:  # one for each argument of the update that is not None
-    saved, (rows, x), weights, of_pairs = rest[0], rest[1:3], UpdateWeights(*rest[3:-1]), rest[-1]
-    grad_rows, grad_x, grad_weights = kernels.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
-    return [found for found in (grad_rows, grad_x, *grad_weights) if found is not None]
+class NodeUpdate(_Update):
+    def check(self, layout: PairLayout, x: Tensor, weights: MlpWeights) -> None:
+        layout.check_nodes("x", x)
+
+    def weight_shapes(self, layout: PairLayout, x: Tensor, weights: MlpWeights) -> list[Shape]:
+        return mlp_shapes(weights.hidden, weights.output, x.shape[1])
+
+    def result_shapes(self, layout: PairLayout, x: Tensor, weights: MlpWeights) -> list[Shape]:
+        return [(x.shape[0], weights.output.shape[0])]
+
+    def formula(self, layout: PairLayout, x: Tensor, weights: MlpWeights) -> Tensor:
+        return FORMULAS.update(x, None, UpdateWeights(*weights), layout, of_pairs=False)
+
+    def forward(
+        self, kernels: Kernels, layout: PairLayout, x: Tensor, weights: MlpWeights, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        return kernels.update(x, None, UpdateWeights(*weights), layout, of_pairs=False, keep=keep)
+
+    def saved_size(self, kernels: Kernels, layout: PairLayout, x: Tensor, weights: MlpWeights) -> int:
+        return kernels.update_saved_size(x, None, UpdateWeights(*weights), layout)
+
+    def backward(
+        self, kernels: Kernels, layout: PairLayout, x: Tensor, weights: MlpWeights, grad: Tensor, saved: Tensor
+    ) -> tuple[Tensor, MlpWeights]:
+        grad_x, _, grads = kernels.update_backward(
+            grad, x, None, UpdateWeights(*weights), saved, layout, of_pairs=False
+        )
+        return grad_x, MlpWeights(grads.hidden, grads.norm_scale, grads.norm_shift, grads.output)
 
 
-def _backward(
-    backend: str, layout: PairLayout, grads: Sequence[Tensor], arguments: list, saved: tuple, needed: Sequence[bool]
-) -> list[Tensor | None]:
-    found = iter(UPDATE_BACKWARD(backend, layout, *grads, *saved, *arguments[:-1]))
-    return [None if argument is None else next(found) for argument in arguments[:-2]]
-
-
-_TENSORS = "Tensor rows, Tensor? x, " + ", ".join(
-    f"Tensor{'?' if name in UpdateWeights._field_defaults else ''} {name}" for name in UpdateWeights._fields
-)
-UPDATE = PairOp("update", f"{_TENSORS}, bool of_pairs, bool keep", "(Tensor, Tensor)", _run, _fake, True)
-_GIVEN = tensor_schema("grad", "saved")
-UPDATE_BACKWARD = gradient_op("update_backward", _GIVEN, f"{_TENSORS}, bool of_pairs", _run_backward)
-UPDATE.register_backward(
-    _backward,
-    composed=lambda layout, rows, x, *rest: FORMULAS.update(rows, x, UpdateWeights(*rest[:-2]), layout, rest[-2]),
-    keep=lambda results: results[1:],
-)
+PAIR_UPDATE, NODE_UPDATE = PairUpdate("pair_update"), NodeUpdate("node_update")

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from g2n2_ext.backends.contract import UpdateWeights
 from g2n2_ext.backends.cpu import CpuKernels
-from g2n2_ext.backends.from_parts import FromParts
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import INSTRUCTION_SETS
 from tests.targets import assert_within_tolerance
@@ -96,7 +95,6 @@ def update_weights(channels, hidden, outputs, hadamard=True, product=True, lift=
 
 
 def run_update(kernels, rows, x, weights, grad, layout, of_pairs=True):
-    kernels = FromParts(kernels)
     out, saved = kernels.update(rows, x, weights, layout, of_pairs, keep=True)
     grad_rows, grad_x, grad_weights = kernels.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
     return [out, grad_rows, grad_x, *grad_weights], saved
@@ -124,7 +122,7 @@ def check_update(kernels, batch, weights, channels, of_pairs=True):
     results, saved = run_update(kernels, rows, x, weights, grad, batch.layout, of_pairs)
     assert_matches(results, formula, (rows, x, *weights), grad)
     assert saved.isfinite().all()
-    assert torch.equal(FromParts(kernels).update(rows, x, weights, batch.layout, of_pairs, keep=False)[0], results[0])
+    assert torch.equal(kernels.update(rows, x, weights, batch.layout, of_pairs, keep=False)[0], results[0])
 
 
 def check_matmul(kernels, batch, channels):
@@ -147,11 +145,8 @@ def check_aggregate(kernels, batch, channels, width, outputs):
 
     weight, grad = torch.randn(channels, width, outputs), layout.mask_nodes(batch.random(False, outputs))
     results = [kernels.aggregate(pairs, x, weight, layout)]
-    results += kernels.aggregate_backward(grad, None, pairs, x, weight, layout)
+    results += kernels.aggregate_backward(grad, pairs, x, weight, layout)
     assert_matches(results, lambda p, x, w: mix(p, x).flatten(1) @ w.flatten(0, 1), (pairs, x, weight), grad)
-    added = batch.random(True, channels)
-    with_added = kernels.aggregate_backward(grad, added, pairs, x, weight, layout)[0]
-    torch.testing.assert_close(with_added, results[1] + layout.mask_pairs(added))
 
 
 def check_linear(kernels, batch, first_width, second_width, outputs, relu):
@@ -267,7 +262,7 @@ def test_nan_stays_in_its_graph(kernels, channels):
         per_pair = [*run_update(kernels, pairs, x, weights, pairs, layout)[0][:2]]
         per_pair += [kernels.matmul(pairs, pairs, layout, flip, not flip) for flip in (False, True)]
         per_pair.append(kernels.linear(pairs, None, weight[0], weight[0, 0], layout, True))
-        grad_pairs, grad_x, _ = kernels.aggregate_backward(x, None, pairs, x, weight, layout)
+        grad_pairs, grad_x, _ = kernels.aggregate_backward(x, pairs, x, weight, layout)
         per_node = kernels.aggregate(pairs, x, weight, layout), grad_x, kernels.pool(pairs, layout, True, "max")
         return [batch.graphs(t, True) for t in (*per_pair, grad_pairs)] + [batch.graphs(t, False) for t in per_node]
 
@@ -297,9 +292,7 @@ def test_backward_may_use_other_threads_than_forward(threads):
     rows, x, weights, grad, layout = layer_inputs()
     results, saved = run_update(BEST, rows, x, weights, grad, layout)
     threads(3)
-    torch.testing.assert_close(
-        FromParts(BEST).update_backward(grad, rows, x, weights, saved, layout, True)[0], results[1]
-    )
+    torch.testing.assert_close(BEST.update_backward(grad, rows, x, weights, saved, layout, True)[0], results[1])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

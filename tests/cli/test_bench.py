@@ -57,5 +57,5 @@ def test_list_shows_the_workloads():
 
 def test_info_names_the_back_ends():
     shown, best = " ".join(run("info").split()), next(iter(INSTRUCTION_SETS))
-    assert f"pair ops on cpu {best} for float32, bfloat16, float16, float64" in shown
+    assert f"pair ops on cpu {best} for float32, float64; {best} in float32 for bfloat16, float16" in shown
     assert f"assignment and matching on cpu {best}" in shown

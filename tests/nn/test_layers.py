@@ -87,7 +87,7 @@ def test_bad_input_is_named():
     layout = PairLayout.from_sizes([2])
     with pytest.raises(ValueError, match="^pairs must have 5 channels, not 4"):
         G2N2Layer(3, 4, 5, 6)(torch.ones(2, 3), torch.ones(4, 4), layout)
-    with pytest.raises(TypeError, match="is torch.float32, but pairs is torch.float64"):
+    with pytest.raises(TypeError, match="is torch.float32, but x is torch.float64"):
         G2N2Layer(3, 4, 5, 6)(torch.ones(2, 3).double(), torch.ones(4, 5).double(), layout)
     with pytest.raises(ValueError, match="^pair_in must be a positive integer"):
         PPGNLayer(0, 4)

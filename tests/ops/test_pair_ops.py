@@ -166,7 +166,7 @@ def test_opcheck(device):
             outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
         outputs_and_gradients(lambda *inputs: layer(*inputs, layout), [target.randn(5, 2), target.randn(13, 3)])
         outputs_and_gradients(partial(ext.nn.PPGNLayer(3, 2).to(device), layout=layout), [target.randn(13, 3)])
-    assert len(recorded.calls) == (22 if device.type == "cpu" else 17)
+    assert len(recorded.calls) == (25 if device.type == "cpu" else 20)
     for op, args in recorded.calls.items():
         differentiable = "backward" not in op.name()
         args = [

@@ -19,7 +19,7 @@ def test_a_refill_before_the_backward_pass_is_refused():
     a = torch.randn(13, 4, requires_grad=True)
     out = pair_matmul(a, a, layout)
     layout.refill_([3, 2])
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="refilled between"):
         out.sum().backward()
 
 

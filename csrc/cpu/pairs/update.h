@@ -2,14 +2,24 @@
 //
 // A tile is a few dozen rows, transposed so that vectors run along the rows. So every width fills the vectors,
 // LayerNorm sums no lanes, and the n×n matrices of one channel are contiguous. Lanes past a tile's last row hold zeros.
-//
-// Saved.hidden has the normalised values, as one [H, rows] block for each vector of rows. Saved.statistics starts with
-// 1 / deviation for each row. Saved.product has one [C, rows] block for each group.
 #pragma once
 
 #include "product.h"
 
 namespace g2n2::G2N2_BUILD {
+
+// The parts of an update's saved buffer, or null pointers if nothing is kept.
+struct Saved {
+  Real* hidden = nullptr;      // the normalised values, as one [H, rows] block for each vector of rows
+  Real* statistics = nullptr;  // 1 / deviation for each row
+  Real* product = nullptr;     // one [C, rows] block for each group
+  bool keep;
+
+  Saved(Real* buffer, const Batch& batch, const UpdateShape& shape) : keep(buffer) {
+    const Index rows = aligned_rows(shape.of_pairs ? batch.pairs : batch.nodes);
+    if (keep) hidden = buffer, statistics = hidden + rows * shape.hidden, product = statistics + rows;
+  }
+};
 
 struct Tile {
   Index first;   // its first row in the batch

@@ -203,8 +203,9 @@ struct Backward : UpdatePlan {
 }  // namespace
 
 void update_backward(Batch batch, UpdateShape shape, const Real* grad, const Real* rows, const Real* x,
-                     UpdateWeights weights, Saved saved, Real* grad_rows, Real* grad_x, UpdateWeights grad_weights) {
+                     UpdateWeights weights, Real* kept, Real* grad_rows, Real* grad_x, UpdateWeights grad_weights) {
   Scratch scratch;
+  const Saved saved(kept, batch, shape);
   Backward pass{{scratch, batch, shape, rows, weights}, grad, x, weights, saved, grad_rows, grad_x, {}, {}, {}, {}};
   const Index C = pass.C, H = pass.H, O = pass.O;
   pass.output_transposed = take_transposed(scratch, O, H, {weights.output, H});

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "gelu.h"
 #include "update.h"
 
@@ -8,6 +10,12 @@ struct Buffers {
   Matrix joined, projected, hidden, output;  // [·, tile]
   Matrix lifted;                             // [nodes of a tile, H]
 };
+
+G2N2_INLINE bool any_zero(Vec values) {
+  int count = 0;
+  for (int lane = 0; lane < LANES; ++lane) count += values[lane] == 0;
+  return count;
+}
 
 struct Forward : UpdatePlan {
   const Real* x;
@@ -27,6 +35,14 @@ struct Forward : UpdatePlan {
     }
   }
 
+  // 1 / deviation for a vector of rows whose squares overflow. The values are scaled by a power of two first.
+  G2N2_NOINLINE Vec inverse_of_huge_deviation(ConstMatrix values) const {
+    const Real shrink = std::ldexp(Real(1), -std::numeric_limits<Real>::max_exponent * 5 / 8);
+    Vec squares{};
+    for (Index h = 0; h < H; ++h) squares += (load(values[h]) * shrink) * (load(values[h]) * shrink);
+    return shrink / root(squares / Real(H));
+  }
+
   // LayerNorm and GELU in place.
   template <int COUNT>
   G2N2_NOINLINE void activate(const Strip<COUNT> strip, Matrix values) const {
@@ -41,6 +57,8 @@ struct Forward : UpdatePlan {
     Real* kept = saved.keep ? saved.hidden : nullptr;
     G2N2_UNROLLED(i, COUNT) {
       scale[i] = 1 / root(scale[i] / Real(width) + eps);
+      if (any_zero(scale[i]))
+        scale[i] = scale[i] == 0 ? inverse_of_huge_deviation(values.from(0, i * LANES)) : scale[i];
       if (kept) strip.write(saved.statistics + strip.place(i, 0, 1), i, scale[i]);
     }
 
@@ -90,9 +108,10 @@ struct Forward : UpdatePlan {
 
 }  // namespace
 
-void update(Batch batch, UpdateShape shape, const Real* rows, const Real* x, UpdateWeights weights, Saved saved,
+void update(Batch batch, UpdateShape shape, const Real* rows, const Real* x, UpdateWeights weights, Real* kept,
             Real* out, Real eps) {
   Scratch scratch;
+  const Saved saved(kept, batch, shape);
   Forward pass{{scratch, batch, shape, rows, weights}, x, weights, saved, out, eps, {}};
   const Index C = pass.C, H = pass.H, O = pass.O, real = pass.real_rows, allocated = pass.allocated_rows;
   if (shape.has_lift) pass.lift_transposed = take_transposed(scratch, H, pass.D, pass.lift);
@@ -103,8 +122,7 @@ void update(Batch batch, UpdateShape shape, const Real* rows, const Real* x, Upd
   });
   const Planes planes(scratch, pass.groups, pass.threads, shape.has_product * (saved.keep ? 2 : 3) * C);
   expect_output(out, allocated * O);
-  if (saved.keep) expect_output(saved.hidden, allocated * H), expect_output(saved.statistics, 2 * allocated);
-  if (saved.keep && shape.has_product) expect_output(saved.product, allocated * C);
+  if (kept) expect_output(kept, allocated * shape.saved_width());
 
   in_parallel(pass.threads, [&](Team team) {
     pass.groups.for_each(team, [&](const Group& group, Team crew) {
@@ -112,9 +130,9 @@ void update(Batch batch, UpdateShape shape, const Real* rows, const Real* x, Upd
     });
     team.zero_spare(out, real, allocated, O);
     if (!saved.keep) return;
-    team.zero_spare(saved.hidden, real, allocated, H);
-    team.zero_spare(saved.statistics, real, 2 * allocated, 1);
-    if (shape.has_product) team.zero_spare(saved.product, real, round_up(allocated, 16), C);
+    team.zero_spare(saved.hidden, real, aligned_rows(allocated), H);
+    team.zero_spare(saved.statistics, real, aligned_rows(allocated), 1);
+    if (shape.has_product) team.zero_spare(saved.product, real, aligned_rows(allocated), C);
   });
 }
 
