@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+SMALL = 2**26  # bytes that are not worth asking the system about
+
 # For cgroup v2 and v1: the controller's name, its folder, the files of the limit and the use, and the reclaimable part.
 _CGROUPS = (
     ("", "/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),

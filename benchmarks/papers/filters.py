@@ -20,9 +20,10 @@ from g2n2_ext.cli.train import DeviceOption
 from g2n2_ext.devices import choose_device
 from g2n2_ext.files import save_figure, write_json
 from g2n2_ext.train.checkpoint import Checkpoint
+from g2n2_ext.train.folder import METRICS
 from g2n2_ext.train.loop import Fit
 from g2n2_ext.train.ranks import Ranks
-from g2n2_ext.train.run import METRICS, check_resumable
+from g2n2_ext.train.run import check_resumable
 
 SIDE, SEEDS = 30, 10
 QUICK_SIDE, QUICK_EPOCHS = 12, 5

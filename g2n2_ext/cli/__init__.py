@@ -11,6 +11,7 @@ from g2n2_ext.cli.info import info
 from g2n2_ext.cli.predict import predict
 from g2n2_ext.cli.train import train
 from g2n2_ext.cli.wl import wl
+from g2n2_ext.text import one_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
@@ -32,7 +33,13 @@ def run_app(command: typer.Typer, name: str | None = None) -> None:
     try:
         command(prog_name=name)
     except (ValueError, OSError) as error:
-        sys.exit(f"{name or 'error'}: {' '.join(str(error).split())}")
+        sys.exit(f"{name or 'error'}: {one_line(error)}")
+    except (MemoryError, RuntimeError) as error:
+        from g2n2_ext.memory import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        sys.exit(f"{name or 'error'}: out of memory: close other programs, or give smaller or fewer graphs")
 
 
 def main() -> None:

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from g2n2_ext.backends import backend_name
+from g2n2_ext.memory import is_out_of_memory
 from g2n2_ext.text import printable
+from g2n2_ext.train.folder import REPLACEMENT, earlier_checkpoints
 from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
 
 
@@ -23,6 +25,15 @@ def show(metric: str, value: float) -> str:
     return f"{value:.1%}" if metric == "accuracy" else f"{value:.4g}"
 
 
+def _how_to_go_on(folder: Path, overwrite: bool) -> str:
+    repeat = f"to go on, repeat the command with --resume --out {printable(folder)}"
+    if earlier_checkpoints(folder / REPLACEMENT):
+        return f"the earlier run is unchanged; {repeat}"
+    return (
+        f"to go on with what {printable(folder)} holds, put --resume in place of --overwrite" if overwrite else repeat
+    )
+
+
 class TrainingProgress(Observer):
     """A line per epoch, and on a terminal a bar for the steps."""
 
@@ -33,16 +44,16 @@ class TrainingProgress(Observer):
         self._fold = 0
 
     @contextmanager
-    def watching(self, folder: Path) -> Iterator[None]:
+    def watching(self, folder: Path, overwrite: bool) -> Iterator[None]:
         """Shows the bar, and says what to do after Ctrl-C or when memory runs out."""
         try:
             with self.bar:
                 yield
         except KeyboardInterrupt:
-            self.console.print(f"stopped; to go on, repeat the command with --resume --out {printable(folder)}")
+            self.console.print(f"stopped; {_how_to_go_on(folder, overwrite)}")
             raise
-        except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
                 raise ValueError("out of memory: lower --max-pairs, --batch-size or --width") from error
             raise
 

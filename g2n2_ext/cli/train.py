@@ -24,7 +24,9 @@ def train(
     data: Annotated[str, typer.Argument(help=DATA_HELP)] = "cycles",
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, with its settings.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in --out, once this one has ended.")
+    ] = False,
     device: DeviceOption = None,
     data_root: RootOption = None,
     target: Annotated[list[str] | None, typer.Option(help="Learn only this target. Can be repeated.")] = None,
@@ -51,20 +53,22 @@ def train(
 
     from g2n2_ext.cli.progress import TrainingProgress, plain_console
     from g2n2_ext.train.checkpoint import Checkpoint
+    from g2n2_ext.train.folder import REPLACEMENT, earlier_checkpoints, fresh_folder, latest_folder
     from g2n2_ext.train.ranks import join_ranks
-    from g2n2_ext.train.run import default_folder, earlier_checkpoints, train_run
+    from g2n2_ext.train.run import train_run
     from g2n2_ext.train.sources import load_graphs
 
     with join_ranks(device) as ranks:
         with ranks.leader_first():
             graphs = load_graphs(data, data_root)
-        folder = ranks.agree(out or default_folder(graphs.name, reuse=resume or overwrite))
+        named = out or ranks.agree(latest_folder(graphs.name) if resume else None)
+        folder = named or ranks.decide(lambda: context.with_resource(fresh_folder(graphs.name)))
         progress = TrainingProgress(plain_console(quiet=not ranks.leads))
-        if resume and (checkpoints := earlier_checkpoints(folder)):
+        if resume and (checkpoints := earlier_checkpoints(folder / REPLACEMENT if overwrite else folder)):
             settings = dataclasses.replace(Checkpoint.load(checkpoints[0]).settings, **given)
-        elif resume:
+        elif resume and not overwrite:
             progress.console.print(f"{folder} has no checkpoint yet, so the run starts at epoch 1")
-        with progress.watching(folder):
+        with progress.watching(folder, overwrite):
             metrics = train_run(
                 graphs,
                 settings,

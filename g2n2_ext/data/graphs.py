@@ -31,7 +31,8 @@ class Graphs:
         if not len(self) or self.sizes.min() < 0:
             raise ValueError(f"{self.name}: sizes must hold at least one graph, and no negative size")
         if (largest := int(self.sizes.max())) > MAX_NODES:
-            raise ValueError(f"{self.name}: a graph has {largest:,} nodes; the limit is {MAX_NODES:,}")
+            number = int(self.sizes.argmax()) + 1
+            raise ValueError(f"{self.name}: graph {number} has {largest:,} nodes; the limit is {MAX_NODES:,}")
         if self.edge_index.dim() != 2 or len(self.edge_index) != 2:
             raise ValueError(f"{self.name}: edge_index must have shape [2, E], not {list(self.edge_index.shape)}")
         counts = {"node": int(self.sizes.sum()), "edge": self.edge_index.shape[1], "graph": len(self)}

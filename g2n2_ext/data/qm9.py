@@ -50,7 +50,10 @@ def read_molecules(path: Path | str) -> Graphs:
             edges = (bonds + (sizes.cumsum(0) - sizes).repeat_interleave(bond_counts)[:, None]).T
             edges, z, bond_type = torch.cat([edges, edges.flip(0)], 1), z[:, None], bond_type.repeat(2)[:, None]
             positions = torch.from_numpy(arrays["pos"])
-            targets = dict(zip(map(str, arrays["target_names"]), torch.from_numpy(arrays["y"]).T, strict=True))
+            targets = {}
+            if "y" in arrays:  # molecules to predict for need none
+                columns = torch.from_numpy(arrays["y"]).reshape(len(sizes), -1).T
+                targets = dict(zip(map(str, arrays["target_names"]), columns, strict=True))
         except Exception as error:  # damage, a missing array and a wrong shape or type each have their own
             raise ValueError(f"{path} is not an intact .npz file of molecules: {error}") from error
     name = Path(path).stem

@@ -95,9 +95,10 @@ def _read(origin: Path, names: list[str], read_bytes: Callable[[str], bytes]) ->
         raise ValueError(f"{origin} has no {dataset}_graph_indicator.txt")
     values = table("graph_attributes")
     classes = table("graph_labels", 1) if values is None else None
+    answers = classes if values is None else values
     graphs = Graphs(
         dataset,
-        _sizes(f"{dataset}_graph_indicator.txt", indicator[:, 0]),
+        _sizes(f"{dataset}_graph_indicator.txt", indicator[:, 0], 0 if answers is None else len(answers)),
         edges.T - 1,
         node_labels=table("node_labels"),
         node_attributes=table("node_attributes"),
@@ -109,12 +110,14 @@ def _read(origin: Path, names: list[str], read_bytes: Callable[[str], bytes]) ->
     return _without_repeated_edges(graphs)
 
 
-def _sizes(file: str, indicator: Tensor) -> Tensor:
+def _sizes(file: str, indicator: Tensor, answers: int) -> Tensor:
+    """Only the number of `answers`, the rows of graph labels or attributes, shows that the last graphs are empty."""
     if not len(indicator) or indicator[0] < 1 or (indicator.diff() < 0).any():
         raise ValueError(f"{file} must give each node's graph, counting from 1 and in ascending order")
     if indicator[-1] > 2 * len(indicator):  # a gap is a graph without nodes, but a typing slip must not take all memory
         raise ValueError(f"{file} names graph {int(indicator[-1]):,}, but has only {len(indicator):,} nodes")
-    return torch.bincount(indicator - 1)
+    plausible = answers <= 2 * indicator[-1]  # more are rows of another table, which `Graphs` refuses
+    return torch.bincount(indicator - 1, minlength=answers if plausible else 0)
 
 
 def _without_repeated_edges(graphs: Graphs) -> Graphs:
@@ -153,6 +156,8 @@ def _parse(file: str, content: bytes, integers: bool, columns: int | None) -> Te
         return numbers if numbers.shape[1] == width and valid.all() and whole else None
 
     width = columns or (len(rows[0].split(separator)) if rows else 1)
+    if not integers and separator == "," and "." not in text:
+        _refuse_decimal_commas(file, lines, width)
     numbers = convert(rows, width)
     if numbers is None:
         number, line = next((n, line) for n, line in enumerate(lines, 1) if line and convert([line], width) is None)
@@ -160,3 +165,13 @@ def _parse(file: str, content: bytes, integers: bool, columns: int | None) -> Te
         expected = f"{width} {kind}{'s' * (width > 1)}" if columns or line != rows[0] else f"only {kind}s"
         raise ValueError(f"{file}, line {number}: expected {expected}, found {line[:60]!r}")
     return torch.from_numpy(numbers.astype(np.int64) if integers else numbers)
+
+
+def _refuse_decimal_commas(file: str, lines: list[str], width: int) -> None:
+    """In a file without a decimal point, `1,5` may be one number. Longer rows of integers, such as `0,0,1`, are not."""
+    for number, line in enumerate(lines, 1):
+        if re.search(r"[0-9],[0-9]", line) and (width <= 2 or re.search(r",0[0-9]|\s", line)):
+            raise ValueError(
+                f"{file}, line {number}: {line[:60]!r} may have a decimal comma: "
+                "write decimal points, or put a space after each comma that separates two numbers"
+            )

@@ -1,10 +1,10 @@
 """This process's place among those that `torchrun` started. Without it, there is one rank."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -48,6 +48,17 @@ class Ranks:
         values = [value] * self.count
         dist.all_gather_object(values, value)
         return values[0]
+
+    def decide(self, action: Callable[[], T]) -> T:
+        """Only the leader calls `action`. Every rank gets its result, or raises its refusal."""
+        outcome: Any = None
+        try:
+            outcome = action() if self.leads else None
+        except (ValueError, OSError) as error:
+            outcome = error
+        if isinstance(outcome := self.agree(outcome), Exception):
+            raise outcome
+        return outcome
 
     @contextmanager
     def leader_first(self) -> Iterator[None]:

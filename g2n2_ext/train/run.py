@@ -1,35 +1,23 @@
-"""A run's folder: one split or several folds, started or resumed, with metrics and a learning curve."""
+"""A run: one split or several folds, started or resumed, with metrics and a learning curve."""
 
+import contextlib
 import dataclasses
-import itertools
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from g2n2_ext.data import Graphs, split_graphs
+from g2n2_ext.data import Encoding, Graphs, split_graphs
 from g2n2_ext.files import save_figure, write_json
 from g2n2_ext.train.checkpoint import MODEL, Checkpoint
+from g2n2_ext.train.folder import CURVE, METRICS, earlier_checkpoints, own_folder
+from g2n2_ext.train.footprint import check_training_fits
 from g2n2_ext.train.loop import Fit, Observer, chosen_epoch
 from g2n2_ext.train.plots import learning_curve
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 from g2n2_ext.train.task import Task
-
-METRICS, CURVE = "metrics.json", "learning_curve.png"
-
-
-def default_folder(name: str, reuse: bool) -> Path:
-    """The first of runs/NAME, runs/NAME-2, ... that does not exist, or with `reuse` the one before it."""
-    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    taken = list(itertools.takewhile(Path.exists, folders))
-    if taken and reuse:
-        return taken[-1]
-    return Path("runs", f"{name}-{len(taken) + 1}" if taken else name)
-
-
-def earlier_checkpoints(folder: Path) -> list[Path]:
-    return [*folder.glob(MODEL), *sorted(folder.glob(f"fold-*/{MODEL}"))]
 
 
 def train_run(
@@ -45,34 +33,36 @@ def train_run(
 ) -> dict[str, Any]:
     """Train, fill `folder`, and return what `metrics.json` holds."""
     settings = settings.for_task(graphs.classes is not None)
-    if resume and overwrite:
-        raise ValueError("choose either --resume or --overwrite")
     if max_folds and not settings.folds:
         raise ValueError("--max-folds needs --folds")
     if (settings.folds or 0) > len(graphs):
         raise ValueError(f"{graphs.name} has only {len(graphs)} graphs for {settings.folds} folds")
+    with contextlib.ExitStack() as owned:
+        working = ranks.decide(lambda: owned.enter_context(own_folder(folder, resume, overwrite)))
+        return _fill_folder(graphs, settings, working, ranks, max_folds, observer or Observer())
+
+
+def _fill_folder(
+    graphs: Graphs, settings: Settings, folder: Path, ranks: Ranks, max_folds: int | None, observer: Observer
+) -> dict[str, Any]:
+    """Goes on from any checkpoints that are there."""
     paths = [folder / f"fold-{k + 1}" / MODEL for k in range(settings.folds or 0)][:max_folds] or [folder / MODEL]
     checkpoints = earlier_checkpoints(folder)
-    reports = [path for path in (folder / METRICS, folder / CURVE) if path.exists()]
-    if reports and resume and not checkpoints:
-        raise ValueError(f"{folder} holds results but no {MODEL} to resume from")
-    if (checkpoints or reports) and not (resume or overwrite):
-        raise ValueError(f"{folder} holds an earlier run: add --resume or --overwrite, or choose another --out")
-    for path in checkpoints if resume else []:
+    for path in checkpoints:
         check_resumable(path, graphs, settings)
     ranks.agree(None)  # nothing is written until every rank has looked
 
     results = []
     for fold, path in enumerate(paths):
         split = split_graphs(graphs, settings.seed, fold, settings.folds or 10, settings.rotate_validation)
-        earlier = Checkpoint.load(path) if resume and path in checkpoints else None
-        fit = Fit(Task(graphs, split, settings, ranks, earlier.encoding if earlier else None), earlier)
+        earlier = Checkpoint.load(path) if path in checkpoints else None
+        encoding = earlier.encoding if earlier else Encoding.fit(graphs, split.train, settings.targets)
+        if not fold:
+            ranks.decide(functools.partial(check_training_fits, graphs, settings, encoding, ranks.device))
+        fit = Fit(Task(graphs, split, settings, ranks, encoding), earlier)
         if ranks.leads:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if overwrite and not fold:  # the first checkpoint stays until its successor is whole
-                for stale in {*checkpoints, *reports} - {path}:
-                    stale.unlink()
-        results.append(fit.run(path, observer or Observer()))
+            path.parent.mkdir(exist_ok=True)
+        results.append(fit.run(path, observer))
 
     metric = fit.task.encoding.metric
     metrics: dict[str, Any] = (_over_folds(results, metric) if settings.folds else results[0]) | {

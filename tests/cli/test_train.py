@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -65,6 +66,36 @@ def test_names_default_folders_and_resuming_with_the_saved_settings(g2n2):
     assert g2n2("train", "toy", "--data-root", "root", "--epochs", 2, "--resume")[0] is None
     assert [len(metrics(folder)["history"]) for folder in ("runs/toy", "runs/toy-2")] == [1, 2]
     assert metrics("runs/toy-2")["data"]["targets"] == ["target_2"]
+
+
+def test_without_out_every_run_takes_a_new_folder(g2n2):
+    assert g2n2("train", "toy", "--epochs", 1, *SMALL)[0] is None
+    before = Path("runs/toy/model.pt").read_bytes()
+    assert "only 40 graphs" in g2n2("train", "toy", "--folds", 41)[0]
+    assert g2n2("train", "toy", "--epochs", 1, "--overwrite", "--folds", 2, *SMALL)[0] is None
+    assert sorted(os.listdir("runs")) == ["toy", "toy-2"] and Path("runs/toy/model.pt").read_bytes() == before
+    assert len(g2n2("predict", "runs/toy-2", "toy")[1].splitlines()) == 41
+
+
+def test_molecules_need_no_targets_and_target_names_stay_text(g2n2):
+    molecules = {
+        "num_atoms": np.full(8, 2),
+        "num_bonds": np.full(8, 1),
+        "z": np.tile([1, 8], 8),
+        "pos": np.random.default_rng(0).normal(size=(16, 3)),
+        "bonds": np.tile([0, 1], (8, 1)),
+        "bond_type": np.zeros(8, int),
+    }
+    np.savez("new.npz", **molecules)
+    np.savez("known.npz", **molecules, y=np.arange(24.0).reshape(8, 3), target_names=["=1+1", "\x1b[2J", "mu"])
+    error, printed = g2n2("train", "known.npz", "--epochs", 1, *SMALL)
+    assert error is None and "\x1b" not in printed + g2n2("train", "known.npz", "--target", "gap")[0]
+    header, *rows = csv.reader(g2n2("predict", "runs/known", "new.npz")[1].splitlines())
+    assert header == ["graph", "'=1+1", "'\\x1b[2J'", "mu"] and len(rows) == 8
+    assert "no graph labels or graph attributes to learn" in g2n2("train", "new.npz")[0]
+    Path("link.csv").symlink_to("real.csv")
+    assert g2n2("predict", "runs/known", "new.npz", "--out", "link.csv")[0] is None
+    assert Path("link.csv").is_symlink() and Path("real.csv").read_text().startswith("graph,")
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -63,6 +63,15 @@ def test_repeated_edges_count_once_unless_their_labels_differ(tmp_path):
     assert parallel.edge_labels[:2, 0].tolist() == [4, 9]
 
 
+def test_the_last_graphs_may_be_empty(tmp_path):
+    assert read_tu(write(tmp_path, graph_labels="1\n2\n1\n2\n1\n")).sizes.tolist() == [4, 0, 3, 0, 0]
+
+
+def test_integer_attributes_are_no_decimal_commas(tmp_path):
+    graphs = read_tu(write(tmp_path, node_attributes="0,0,1\n" * 7, graph_attributes="1, 5\n" * 3))
+    assert graphs.node_attributes[0].tolist() == [0, 0, 1] and len(graphs.targets) == 2
+
+
 def test_a_data_set_without_edges(tmp_path):
     assert read_tu(write(tmp_path, A="", edge_labels="")).edge_index.shape == (2, 0)
 
@@ -113,6 +122,10 @@ def test_a_download_is_kept_whole_or_not_at_all(tmp_path, monkeypatch):
         ({"graph_indicator": ""}, "counting from 1"),
         ({"graph_indicator": "1\n" * 6 + "999999999999\n"}, "only 7 nodes"),
         ({"graph_indicator": "1\n" * 16385}, "the limit is 16,384"),
+        ({"graph_attributes": "0,05\n1,5\n2,5\n"}, "X_graph_attributes.txt, line 1: '0,05' may have a decimal comma"),
+        ({"graph_attributes": "2\n1,5\n2\n"}, "line 2: '1,5' may have a decimal comma"),
+        ({"node_attributes": "1,5, 2,5\n" * 7}, "may have a decimal comma"),
+        ({"graph_labels": "1\n" * 7}, "3 graphs, but 7 rows of graph labels"),
         ({"graph_labels": "1\n-1\n"}, "3 graphs, but 2 rows of graph labels"),
         ({"edge_labels": "1\n"}, "7 edges, but 1 rows of edge labels"),
         ({"node_attributes": "1\nnan\n"}, "line 2: expected 1 finite number"),

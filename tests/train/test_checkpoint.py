@@ -8,10 +8,11 @@ import torch
 from g2n2_ext.data import read_tu
 from g2n2_ext.train.checkpoint import FORMAT, Checkpoint
 from g2n2_ext.train.checkpoint_file import save_checkpoint
+from g2n2_ext.train.folder import earlier_checkpoints
 from g2n2_ext.train.loop import Observer
 from g2n2_ext.train.predict import predict
 from g2n2_ext.train.ranks import Ranks
-from g2n2_ext.train.run import earlier_checkpoints, train_run
+from g2n2_ext.train.run import train_run
 from g2n2_ext.train.settings import Settings
 from tests.graph_sets import random_graphs
 

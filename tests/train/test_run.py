@@ -1,7 +1,9 @@
 import errno
 import json
 import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -9,11 +11,12 @@ import pytest
 import torch
 
 from g2n2_ext.data import split_graphs
-from g2n2_ext.train import checkpoint
+from g2n2_ext.train import checkpoint, footprint
+from g2n2_ext.train import folder as folders
 from g2n2_ext.train.checkpoint import Checkpoint
 from g2n2_ext.train.cycles import cycle_counting
 from g2n2_ext.train.loop import Observer, chosen_epoch, next_learning_rate
-from g2n2_ext.train.predict import predict
+from g2n2_ext.train.predict import load_models, predict
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.run import train_run
 from g2n2_ext.train.settings import Settings
@@ -105,18 +108,14 @@ def test_fold_summary(tmp_path):
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_epoch(tmp_path):
-    spoil = AfterEpoch(2, lambda fit: next(fit.trainer.model.parameters()).data.fill_(torch.nan))
     with pytest.raises(ValueError, match="NaN or infinite in epoch 3"):
-        train_run(random_graphs(SIZES), SMALL, tmp_path, CPU, observer=spoil)
+        train_run(random_graphs(SIZES), SMALL, tmp_path, CPU, observer=AfterEpoch(2, spoil))
     kept = Checkpoint.load(tmp_path / "model.pt")
     assert len(kept.history) == 2
     assert all(weight.isfinite().all() for weight in [*kept.weights.values(), *kept.trainer["weights"].values()])
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     monkeypatch.setattr(checkpoint, "WRITING_SHARE", float("inf"))
     fill = AfterEpoch(2, lambda fit: monkeypatch.setattr(os, "fsync", full))
     with pytest.raises(OSError, match="No space left"):
@@ -142,7 +141,106 @@ def test_an_earlier_run_is_safe(tmp_path):
             train_run(data, replace(settings, **changes), tmp_path, CPU, resume=resume)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     train_run(graphs, replace(settings, folds=2), tmp_path, CPU, overwrite=True)
-    assert sorted(path.parent.name for path in tmp_path.rglob("model.pt")) == ["fold-1", "fold-2"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "fold-1",
+        "fold-2",
+        "learning_curve.png",
+        "metrics.json",
+    ]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and folders.REPLACEMENT not in path.parts)
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def full(descriptor):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def spoil(fit):
+    next(fit.trainer.model.parameters()).data.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("failure", ["NaN", "disk", "Ctrl-C"])
+def test_an_overwritten_run_is_whole_until_the_new_one_ends(tmp_path, monkeypatch, failure):
+    graphs, settings = random_graphs(SIZES), replace(SMALL, epochs=2, folds=3)
+    train_run(graphs, settings, tmp_path, CPU)
+    (tmp_path / "notes.txt").write_text("mine")
+    before, new = contents(tmp_path), replace(settings, seed=1, folds=2)
+    action = {"NaN": spoil, "disk": lambda fit: monkeypatch.setattr(os, "fsync", full), "Ctrl-C": interrupt}[failure]
+    with pytest.raises((ValueError, OSError, KeyboardInterrupt)):
+        train_run(graphs, new, tmp_path, CPU, overwrite=True, observer=AfterEpoch(3, action))
+    monkeypatch.undo()
+    assert contents(tmp_path) == before
+    with pytest.raises(ValueError, match="unfinished replacement: add --overwrite"):
+        train_run(graphs, settings, tmp_path, CPU, resume=True)
+    train_run(graphs, new, tmp_path, CPU, resume=True, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == ["fold-1", "fold-2", "learning_curve.png", "metrics.json", "notes.txt"]
+    assert [model.settings.seed for model in load_models(tmp_path)] == [1, 1]
+
+
+def test_a_replacement_that_was_cut_short_while_moving_up_is_completed(tmp_path, monkeypatch):
+    graphs, settings, rename = random_graphs(SIZES), replace(SMALL, epochs=1, folds=2), Path.replace
+    train_run(graphs, settings, tmp_path, CPU)
+    second = tmp_path / "fold-2/model.pt"
+    monkeypatch.setattr(Path, "replace", lambda path, to: interrupt(None) if to == second else rename(path, to))
+    with pytest.raises(KeyboardInterrupt):
+        train_run(graphs, replace(settings, seed=1), tmp_path, CPU, overwrite=True)
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match="different runs"):
+        load_models(tmp_path)
+    train_run(graphs, replace(settings, seed=1), tmp_path, CPU, resume=True)
+    assert [model.settings.seed for model in load_models(tmp_path)] == [1, 1]
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    graphs, refusals = random_graphs(SIZES), []
+
+    def start_another(fit):
+        for options in {}, {"resume": True}, {"overwrite": True}:
+            with pytest.raises(ValueError, match="another command is writing") as refusal:
+                train_run(graphs, replace(SMALL, seed=2), tmp_path, CPU, **options)
+            refusals.append(refusal)
+
+    train_run(graphs, SMALL, tmp_path, CPU, observer=AfterEpoch(1, start_another))
+    assert len(refusals) == 3 and Checkpoint.load(tmp_path / "model.pt").settings.seed == 0
+
+
+def test_runs_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(folders, "_numbered_folders", lambda name: {})  # each looks before any has created one
+    assert [folders.new_folder("toy").name for _ in range(3)] == ["toy", "toy-2", "toy-3"]
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_the_folds_are_averaged(tmp_path, regression):
+    graphs = random_graphs(SIZES, regression=regression)
+    train_run(graphs, replace(SMALL, epochs=1, folds=3), tmp_path, CPU)
+    models = load_models(tmp_path)
+    mean = predict(models, graphs)
+    torch.testing.assert_close(mean.values, sum(predict(model, graphs).values for model in models) / 3)
+    if regression:
+        errors = mean.values - torch.stack(list(graphs.targets.values()), 1)
+        assert mean.scores["mae"] == pytest.approx(errors.abs().mean().item(), rel=1e-4)
+
+
+def test_what_cannot_fit_is_refused_with_a_remedy_that_helps(tmp_path, monkeypatch):
+    graphs, settings = random_graphs([*SIZES, 60, 5]), replace(SMALL, epochs=1)
+    monkeypatch.setattr(footprint, "free_memory", lambda device: 3 * 2**20)
+    with pytest.raises(ValueError, match=r"graph 51 of toy has 60 nodes, .* needs about .* --pair-width \d") as refusal:
+        train_run(graphs, settings, tmp_path, CPU)
+    width = int(re.search(r"--pair-width (\d+)", str(refusal.value))[1])
+    train_run(graphs, replace(settings, pair_width=width), tmp_path, CPU)
+
+    many = random_graphs([30] * 20)
+    with pytest.raises(ValueError, match="the largest batch needs about") as refusal:
+        train_run(many, settings, tmp_path / "many", CPU)
+    train_run(many, replace(settings, max_pairs=int(str(refusal.value).split()[-1])), tmp_path / "many", CPU)
+    with pytest.raises(ValueError, match="weights needs about .* lower --width"):
+        train_run(many, replace(settings, width=1024), tmp_path / "wide", CPU)
+    with pytest.raises(ValueError, match="graph 2 of toy has 200 nodes, so predicting needs .* leave out the 1 graph"):
+        predict(load_models(tmp_path), random_graphs([5, 200]))
 
 
 def test_choice_of_epoch_and_rate():
