@@ -1,38 +1,51 @@
 """`g2n2 ged`."""
 
 import json
-import os
+import math
 import random
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from g2n2_ext.cli.graph_input import (
+    SOURCES,
+    Comments,
+    EdgeLabel,
+    Header,
+    NodeLabel,
+    Separator,
+    Undirected,
+    note_unused_attributes,
+    read_arguments,
+)
+from g2n2_ext.files import claim_output, save_figure
 from g2n2_ext.text import printable
 
 if TYPE_CHECKING:
+    from g2n2_ext.data.collection import Collection
+    from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.ged import Edit
 
 app = typer.Typer(no_args_is_help=True, help="Graph edit distance: compare graphs, learn a distance, search with it.")
 
-FORMATS = "GraphML, graph6 or an edge list"
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 LABELLING_STARTS = 16  # enough for training targets
-NodeLabel = Annotated[str | None, typer.Option(help="The node attribute to compare.", show_default="none")]
-EdgeLabel = Annotated[str | None, typer.Option(help="The edge attribute to compare.", show_default="none")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.", min=0, max=2**63 - 1)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Cost = Annotated[float, typer.Option(rich_help_panel="Costs")]
+Cost = Annotated[float, typer.Option(help="inf forbids it.", rich_help_panel="Costs")]
 
 
 @app.command()
 def compare(
-    first: Annotated[Path, typer.Argument(help=f"A graph: {FORMATS}.")],
+    context: typer.Context,
+    first: Annotated[Path, typer.Argument(help=f"One graph. {SOURCES}")],
     second: Annotated[Path, typer.Argument(help="The graph to turn it into.")],
     node_label: NodeLabel = None,
     edge_label: EdgeLabel = None,
     draw: Annotated[Path | None, typer.Option(help="Draw the matching into this .png, .svg or .pdf.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --draw.")] = False,
     starts: Annotated[int | None, typer.Option(help="Starts of the search.", show_default="8 to 128", min=0)] = None,
     seed: Seed = 0,
     device: Device = "cpu",
@@ -43,19 +56,27 @@ def compare(
     edge_insert: Cost = 1,
     edge_delete: Cost = 1,
     edge_substitute: Cost = 1,
+    undirected: Undirected = False,
+    header: Header = None,
+    separator: Separator = None,
+    comments: Comments = True,
 ) -> None:
     """Bound the edit distance between two graphs, and list the edits. Needs no training."""
+    from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import EditCosts, edit_distance, edit_path
-    from g2n2_ext.ged.collection import GraphReader
-    from g2n2_ext.ged.packed import Vocabulary
 
     if draw and draw.suffix.lower() not in PICTURE_SUFFIXES:
         raise ValueError(f"--draw needs a name that ends in {', '.join(PICTURE_SUFFIXES)}, not {draw}")
     costs = EditCosts(node_insert, node_delete, node_substitute, edge_insert, edge_delete, edge_substitute)
-    reader = GraphReader(Vocabulary(node_label), Vocabulary(edge_label))
-    g, h = reader.read_one(first), reader.read_one(second)
-    _note_unused_attributes([g, h], node_label, edge_label)
+    vocabularies = Vocabulary(node_label), Vocabulary(edge_label)
+    sides = [_read(context, [source], *vocabularies) for source in (first, second)]
+    for source, side in zip((first, second), sides, strict=True):
+        if len(side.graphs) > 1:
+            raise ValueError(f"{source} holds {len(side.graphs):,} graphs, but one is needed, such as {side.names[0]}")
+    g, h = (side.graphs[0] for side in sides)
+    note_unused_attributes([g, h], node_label, edge_label)
+    context.with_resource(claim_output(draw, overwrite))
     result = edit_distance(
         [g], [h], node_label, edge_label, costs, starts=starts, seed=seed, device=choose_device(device)
     )
@@ -63,7 +84,7 @@ def compare(
     edits = edit_path(g, h, mapping, node_label, edge_label, costs)
     if as_json:
         listed = [edit._asdict() for edit in edits]
-        print(json.dumps({"lower": lower, "upper": upper, "mapping": list(mapping.items()), "edits": listed}))
+        _print_json({"lower": lower, "upper": upper, "mapping": list(mapping.items()), "edits": listed})
     else:
         for path, graph in (first, g), (second, h):
             print(f"{printable(path)}: {len(graph):,} nodes, {graph.number_of_edges():,} edges")
@@ -74,7 +95,6 @@ def compare(
         for edit in edits:
             print(f"  {_describe(edit)}")
     if draw:
-        from g2n2_ext.files import save_figure
         from g2n2_ext.ged.drawing import draw_matching
 
         save_figure(draw_matching(g, h, mapping, edits, node_label, edge_label, (first.name, second.name)), draw)
@@ -82,9 +102,8 @@ def compare(
 
 @app.command()
 def train(
-    files: Annotated[
-        list[Path] | None, typer.Argument(help=f"Files or folders: {FORMATS}.", show_default="generated graphs")
-    ] = None,
+    context: typer.Context,
+    files: Annotated[list[Path] | None, typer.Argument(help=SOURCES, show_default="generated graphs")] = None,
     out: Annotated[Path, typer.Option(help="The model's file.")] = Path("gnome.pt"),
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out.")] = False,
     node_label: NodeLabel = None,
@@ -95,27 +114,27 @@ def train(
     norm: Annotated[int, typer.Option(help="1 or 2: the norm of the matching costs.", min=1, max=2)] = 1,
     seed: Seed = 0,
     device: Device = "cpu",
+    undirected: Undirected = False,
+    header: Header = None,
+    separator: Separator = None,
+    comments: Comments = True,
 ) -> None:
     """Train a GNOME model on edit distances, at unit costs, that are computed here."""
     import torch
 
+    from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import LearnedDistance
-    from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.ged.generate import training_graphs
-    from g2n2_ext.ged.packed import Vocabulary
     from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, save_model, score
 
-    if out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise ValueError(f"cannot write {out}: --out must name a file in a folder that exists and is writable")
-    if out.exists() and not overwrite:
-        raise ValueError(f"{out} exists; choose another --out, or pass --overwrite")
+    context.with_resource(claim_output(out, overwrite))
     if edge_label is not None and not files:
         raise ValueError("generated graphs have no edge labels; name files to train on")
     where, rng = choose_device(device), random.Random(seed)
     if files:
-        everything = [graph for _, graph in GraphReader(Vocabulary(node_label), Vocabulary(edge_label)).read(files)]
-        _note_unused_attributes(everything, node_label, edge_label)
+        everything = _read(context, files, Vocabulary(node_label), Vocabulary(edge_label)).graphs
+        note_unused_attributes(everything, node_label, edge_label)
     else:
         everything = training_graphs(graphs, rng, node_label)
     if len(everything) < 3:
@@ -147,8 +166,9 @@ def train(
 
 @app.command()
 def search(
-    query: Annotated[Path, typer.Argument(help=f"One or more query graphs: {FORMATS}.")],
-    collection: Annotated[list[Path], typer.Argument(help="Files or folders to search.")],
+    context: typer.Context,
+    query: Annotated[Path, typer.Argument(help=f"One or more query graphs. {SOURCES}")],
+    collection: Annotated[list[Path], typer.Argument(help="The graphs to search, named in the same way.")],
     model: Annotated[Path, typer.Option(help="From `g2n2 ged train`. It knows which labels to use.")] = Path(
         "gnome.pt"
     ),
@@ -157,11 +177,14 @@ def search(
     bounds: Annotated[bool, typer.Option("--bounds", help="Also bound each hit's true edit distance.")] = False,
     device: Device = "cpu",
     as_json: AsJson = False,
+    undirected: Undirected = False,
+    header: Header = None,
+    separator: Separator = None,
+    comments: Comments = True,
 ) -> None:
     """Find the graphs nearest to a query under a trained model's distance."""
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import GraphIndex, edit_distance
-    from g2n2_ext.ged.collection import GraphReader
     from g2n2_ext.train.gnome import load_model
 
     if k is not None and radius is not None:
@@ -170,18 +193,18 @@ def search(
         raise ValueError(f"{model} does not exist; name a --model, or make one with `g2n2 ged train`")
     where = choose_device(device)
     learned = load_model(model).to(where)
-    reader, labels = GraphReader(learned.nodes, learned.edges), (learned.nodes.key, learned.edges.key)
-    queries, named = reader.read([query]), reader.read(collection)
-    _note_unused_attributes([graph for _, graph in queries + named], *labels, command="`g2n2 ged train` ")
-    index, answers = GraphIndex(learned, [graph for _, graph in named]), []
-    for name, graph in queries:
+    labels = learned.nodes.key, learned.edges.key
+    queries, library = (_read(context, sources, learned.nodes, learned.edges) for sources in ([query], collection))
+    note_unused_attributes(queries.graphs + library.graphs, *labels, command="`g2n2 ged train` ")
+    index, answers = GraphIndex(learned, library.graphs), []
+    for name, graph in zip(queries.names, queries.graphs, strict=True):
         found = index.nearest(graph, k or 5) if radius is None else index.within(graph, radius)
         hits: list[dict[str, Any]] = [
-            {"graph": named[position][0], "distance": distance}
+            {"graph": library.names[position], "distance": distance}
             for position, distance in zip(found.indices.tolist(), found.distances.tolist(), strict=True)
         ]
         if bounds:
-            others = [named[position][1] for position in found.indices.tolist()]
+            others = [library.graphs[position] for position in found.indices.tolist()]
             true = edit_distance([graph] * len(others), others, *labels, device=where)
             for hit, lower, upper in zip(hits, true.lower.tolist(), true.upper.tolist(), strict=True):
                 hit.update(lower=lower, upper=upper)
@@ -194,19 +217,29 @@ def search(
                 checked = f"  (edit distance {_bounds(hit['lower'], hit['upper'])})" if bounds else ""
                 print(f"  {hit['distance']:7.3f}  {printable(hit['graph'])}{checked}")
     if as_json:
-        print(json.dumps(answers))
+        _print_json(answers)
 
 
-def _note_unused_attributes(graphs: list, node_label: Any, edge_label: Any, command: str = "") -> None:
-    for kind, label in ("node", node_label), ("edge", edge_label):
-        names = {name for graph in graphs for *_, data in getattr(graph, f"{kind}s")(data=True) for name in data}
-        if names and label is None:
-            listed = ", ".join(sorted(map(printable, names)))
-            typer.echo(f"note: {kind} attributes ({listed}) are ignored; {command}--{kind}-label names one", err=True)
+def _read(context: typer.Context, sources: list[Path], nodes: "Vocabulary", edges: "Vocabulary") -> "Collection":
+    from g2n2_ext.ged.packed import check_graph
+
+    found = read_arguments(context, sources, nodes, edges)
+    for name, graph in zip(found.names, found.graphs, strict=True):
+        check_graph(graph, name)
+    return found
+
+
+def _print_json(content: Any) -> None:
+    """JSON has no infinity, so a cost that is infinite is null."""
+    print(json.dumps(json.loads(json.dumps(content, default=str), parse_constant=lambda _: None)))
 
 
 def _bounds(lower: float, upper: float) -> str:
-    return f"{upper:.10g}, proven" if lower == upper else f"at most {upper:.10g}, at least {lower:.10g}"
+    if lower == math.inf:
+        return "infinite, proven: every edit path needs a forbidden edit"
+    if upper == math.inf:
+        return f"at least {lower:.15g}; no path was found that avoids the forbidden edits"
+    return f"{upper:.15g}, proven" if lower == upper else f"at most {upper:.15g}, at least {lower:.15g}"
 
 
 def _describe(edit: "Edit") -> str:

@@ -1,9 +1,21 @@
 """`g2n2 grammar`: show, reduce, eval and witness."""
 
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from g2n2_ext.cli.graph_input import (
+    SOURCES,
+    Comments,
+    Directed,
+    Header,
+    Separator,
+    Undirected,
+    read_arguments,
+)
+from g2n2_ext.text import printable
 
 if TYPE_CHECKING:
     from g2n2_ext.grammar import Derivation
@@ -12,7 +24,7 @@ grammar = typer.Typer(no_args_is_help=True, help="Matrix languages: their gramma
 
 _GRAMMARS = "A file; gcn, gnnml1, ppgn or g2n2; L1, L2, L3 or MATLANG; or operations such as product,trace."
 Source = Annotated[str, typer.Argument(metavar="GRAMMAR", help=_GRAMMARS)]
-Files = Annotated[list[Path], typer.Argument(help="graph6, GraphML or edge lists.")]
+Files = Annotated[list[Path], typer.Argument(help=SOURCES)]
 Ascii = Annotated[bool, typer.Option("--ascii", help="Print ' and .* for ᵀ and ⊙.")]
 
 
@@ -73,62 +85,69 @@ def reduce(
 
 @grammar.command("eval", context_settings={"ignore_unknown_options": True})  # an expression may start with a minus
 def evaluate(
+    context: typer.Context,
     expression: Annotated[str, typer.Argument(help="Such as 'tr(A A A) / 6'. J, P2 to P5 and C3 to C6 are defined.")],
     files: Files,
-    directed: Annotated[bool, typer.Option("--directed", help="Read edge lists as directed.")] = False,
+    directed: Directed = False,
+    undirected: Undirected = False,
+    header: Header = None,
+    separator: Separator = None,
+    comments: Comments = True,
 ) -> None:
     """Print an expression's value on each graph."""
     import networkx as nx
 
-    from g2n2_ext import grammar as matlang
-    from g2n2_ext.data.graph_files import read_collection
+    from g2n2_ext.grammar import Shape
     from g2n2_ext.grammar.counts import parse_with_counts
+    from g2n2_ext.grammar.per_graph import evaluate_each
 
     parsed, counts = parse_with_counts(expression)
-    names, graphs = read_collection(files, directed)
+    names, graphs, _ = read_arguments(context, files)
     for name, graph in zip(names, graphs, strict=True):
         if counts and (graph.is_directed() or graph.is_multigraph() or nx.number_of_selfloops(graph)):
             raise ValueError(f"{counts[0]} only counts in simple undirected graphs, and {name} is not one")
-    values = iter(matlang.evaluate(parsed, *matlang.batch_of(graphs)).tolist())
-    for name, graph in zip(names, graphs, strict=True):
-        if parsed.shape is matlang.Shape.SCALAR:
-            print(f"{name}\t{_number(next(values))}")
+    for name, graph, value in zip(names, graphs, evaluate_each(parsed, graphs, names), strict=True):
+        if parsed.shape is Shape.SCALAR:
+            print(f"{printable(name)}\t{_number(value.item())}")
             continue
-        print(name)
-        for node in graph:
-            row = [_number(next(values)) for _ in range(len(graph) if parsed.shape is matlang.Shape.MATRIX else 1)]
-            print(f"  {node if str(node).isprintable() else repr(node)}", *row, sep="\t")
+        print(printable(name))
+        for node, row in zip(graph, value.T if parsed.shape is Shape.ROW else value, strict=True):
+            print(f"  {printable(node)}", *map(_number, row.tolist()), sep="\t")
 
 
 @grammar.command()
 def witness(
+    context: typer.Context,
     files: Files,
     source: Annotated[str, typer.Option("--grammar", help=_GRAMMARS)] = "L3",
-    pair: Annotated[tuple[int, int] | None, typer.Option(help="Two of many graphs, counted from 0.")] = None,
     size: Annotated[int, typer.Option(min=1, help="How far to search where no proof is found.")] = 14,
     ascii: Ascii = False,
+    undirected: Undirected = False,
+    header: Header = None,
+    separator: Separator = None,
+    comments: Comments = True,
 ) -> None:
     """Find a short sentence on which two undirected graphs differ, or prove that there is none."""
-    from g2n2_ext.data.graph_files import read_collection
     from g2n2_ext.grammar import find_witness, load_grammar, to_text
 
     rules = load_grammar(source)
-    names, graphs = read_collection(files)
-    if pair is None and len(graphs) != 2:
-        raise ValueError(f"found {len(graphs):,} graph(s); give two, or choose two with --pair")
-    first, second = pair or (0, 1)
-    if not 0 <= min(first, second) <= max(first, second) < len(graphs):
-        raise ValueError(f"--pair takes numbers from 0 to {len(graphs) - 1}")
-    found = find_witness(graphs[first], graphs[second], rules, size)
+    names, graphs, _ = read_arguments(context, files)
+    if len(graphs) != 2:
+        raise ValueError(f"found {len(graphs):,} graph(s); give two, or choose two as in FILE:1 FILE:2")
+    found = find_witness(graphs[0], graphs[1], rules, size)
     if found.sentence is not None and found.values is not None:
         print(to_text(found.sentence, ascii))
-        for place, value in zip((first, second), found.values, strict=True):
-            print(f"  {names[place]}\t{_number(value)}")
+        for name, value in zip(names, found.values, strict=True):
+            print(f"  {printable(name)}\t{_number(value)}")
     elif found.proved:
-        print(f"Proved: no sentence of {source} tells the two graphs apart.")
+        print(f"Proved: no sentence of {printable(source)} tells the two graphs apart.")
     else:
-        print(f"None up to size {found.searched}; a longer sentence of {source} may tell the two graphs apart.")
+        print(
+            f"None up to size {found.searched}; a longer sentence of {printable(source)} may tell the two graphs apart."
+        )
 
 
 def _number(value: float) -> str:
+    if isinstance(value, int):  # `str` refuses more than 4,300 digits
+        return format(Decimal(value), "f")
     return str(int(value)) if value % 1 == 0 and abs(value) < 2**53 else repr(value)

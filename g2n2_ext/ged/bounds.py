@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.backends.assignment import DEVICES_WITHOUT_FLOAT64
+from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.devices import warn_once
 from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.ged.costs import EditCosts, Prices
-from g2n2_ext.ged.multistart import ROUNDING, default_starts, refine
-from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs, segment_owners
+from g2n2_ext.ged.multistart import default_starts, refine
+from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs, segment_owners
 from g2n2_ext.ged.problem import EditProblems
 from g2n2_ext.layout import Device
 
@@ -26,7 +27,8 @@ BLOCK_ENTRIES = {"cpu": 2**19, "cuda": 2**23}
 class EditDistances:
     """For B pairs, `lower` ≤ the edit distance ≤ `upper`. Both are `[B]`, float64 and on the CPU.
 
-    `mappings[b]` sends each node of `gs[b]` to a node of `hs[b]`, or to None. Its edit path costs `upper[b]`.
+    `mappings[b]` sends each node of `gs[b]` to a node of `hs[b]`, or to None. Its edit path costs `upper[b]`,
+    which is infinite if no path was found that avoids the forbidden edits.
     """
 
     lower: Tensor
@@ -95,7 +97,8 @@ def edit_distance(
         tries = default_starts(size) if starts is None else starts
         with torch.autocast(device.type, enabled=False):  # the search compares sums of its matrix products
             cost, best = refine(problems, bound, torch.stack([by_name, branch], dim=1), costs, tries, seed)
-        lower[block], upper[block] = torch.where(bound < cost * (1 - ROUNDING), bound, cost).cpu(), cost.cpu()
+        unproven = problems.is_less(torch.arange(len(block), device=device), bound, cost)
+        lower[block], upper[block] = torch.where(unproven, bound, cost).cpu(), cost.cpu()
         for pair, (g, h), images in zip(block.tolist(), pairs, best.tolist(), strict=True):
             targets = names[h] + [None] * (size - len(names[h]))
             mappings[pair] = {node: targets[image] for node, image in zip(names[g], images, strict=False)}

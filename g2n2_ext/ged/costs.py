@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
-from typing import Any, Literal, SupportsFloat
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
-Kind = Literal["node", "edge"]
+from g2n2_ext.data.labels import Kind
+
 Substitution = float | Callable[[Any, Any], float]
 
 
 @dataclass(frozen=True)
 class EditCosts:
-    """Finite costs of at least 0. Keeping a label is free.
+    """Costs of at least 0, where `inf` forbids an edit. Keeping a label is free.
 
     A substitution cost is a number, or a function of two different labels, the old and the new.
     """
@@ -44,17 +45,17 @@ class EditCosts:
         cost = self.of(kind)[2]
         return _checked(f"{kind}_substitute({old!r}, {new!r})", cost(old, new)) if callable(cost) else cost
 
-    def positive_range(self) -> tuple[float, float]:
-        """The least and the greatest of the costs that are positive numbers."""
-        positive = [cost for cost in (*self.of("node"), *self.of("edge")) if not callable(cost) and cost > 0]
-        return min(positive, default=1.0), max(positive, default=1.0)
+    def levels(self) -> list[float]:
+        """The distinct costs that are positive finite numbers, ascending."""
+        costs = (*self.of("node"), *self.of("edge"))
+        return sorted({cost for cost in costs if not callable(cost) and 0 < cost < math.inf}) or [1.0]
 
 
 def _checked(name: str, cost: Any) -> float:
     if not isinstance(cost, SupportsFloat):
         raise TypeError(f"{name} must be a number, not {cost!r}")
-    if not 0 <= float(cost) < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, not {cost}")
+    if not float(cost) >= 0:
+        raise ValueError(f"{name} must be at least 0, or inf to forbid the edit, not {cost}")
     return float(cost)
 
 

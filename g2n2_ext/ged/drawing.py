@@ -9,8 +9,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from g2n2_ext.data.labels import edge_labels, node_labels
 from g2n2_ext.ged.edits import Edit, NodeMapping
-from g2n2_ext.ged.packed import edge_labels, node_labels
 from g2n2_ext.text import printable
 
 COLOURS = {"keep": "#c4c9cf", "substitute": "#e69f00", "delete": "#e8705a", "insert": "#56b4e9"}

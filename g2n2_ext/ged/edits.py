@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import networkx as nx
 
-from g2n2_ext.ged.costs import EditCosts, Kind
-from g2n2_ext.ged.packed import check_graph, edge_labels, node_labels
+from g2n2_ext.data.labels import Kind, edge_labels, node_labels
+from g2n2_ext.ged.costs import EditCosts
+from g2n2_ext.ged.packed import check_graph
 
 NodeMapping = Mapping[Hashable, Hashable | None]
 

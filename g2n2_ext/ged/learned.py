@@ -11,7 +11,8 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from g2n2_ext.ged.packed import PackedGraphs, Vocabulary, check_same_length, name_graphs
+from g2n2_ext.data.labels import Vocabulary
+from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs
 from g2n2_ext.layout import MAX_NODES
 from g2n2_ext.nn.gnome import GNOME
 from g2n2_ext.ops.matching import matching_cdist, matching_distance

@@ -16,11 +16,33 @@ MOST_ENUMERATED = 7  # nodes
 ROUND_ENTRIES = 2**22  # large graphs get shorter rounds
 BATCH_ENTRIES = {"cpu": 2**18, "cuda": 2**25}  # a few tensors should stay in a CPU's cache; a GPU wants few launches
 FLOAT32_COST_RATIO = 100  # beyond it, float32 sums hide the cheapest edit
-ROUNDING = 1e-12
+MOST_COST_STEP = 2.0**20  # from one cost to the next greater one, as the search sees them
 
 
 def default_starts(size: int) -> int:
     return min(128, max(8, 4096 // size))
+
+
+def _objective(problems: EditProblems, costs: EditCosts) -> Objective:
+    """In units of the cheapest edit, with wide gaps between costs narrowed.
+
+    A huge or infinite cost still outweighs the lesser ones, but no longer rounds them away.
+    """
+    levels = problems.node.new_tensor(costs.levels())
+    steps = (levels[1:] / levels[:-1]).clamp(max=MOST_COST_STEP)
+    narrowed_levels = torch.cat([levels.new_ones(1), steps.cumprod(0)])
+
+    def narrowed(price: Tensor) -> Tensor:
+        below = (torch.bucketize(price.contiguous(), levels, right=True) - 1).clamp_(min=0)
+        return narrowed_levels[below] * (price / levels[below]).clamp_(max=MOST_COST_STEP)
+
+    given, unit = (*costs.of("node"), *costs.of("edge")), costs.levels()[0]
+    if all(not callable(cost) and cost <= FLOAT32_COST_RATIO * unit for cost in given):
+        saving = (problems.edge_prices.replace - problems.relabel) * problems.keepable
+        return Objective((problems.node / unit).float(), problems.left.float(), (saving / unit).float())
+    replace = narrowed(levels.new_tensor([costs.edge_insert, costs.edge_delete])).sum()
+    saving = (replace - narrowed(problems.relabel)).clamp_(min=0) * problems.keepable
+    return Objective(narrowed(problems.node), problems.left.double(), saving)
 
 
 def refine(
@@ -28,20 +50,17 @@ def refine(
 ) -> tuple[Tensor, Tensor]:
     """The least cost `[B]` found from `guesses` `[B, G, n]` and from `starts` further starts, and its permutation."""
     size, device = problems.size, lower.device
-    unit, greatest = costs.positive_range()
-    dtype = torch.float32 if greatest <= FLOAT32_COST_RATIO * unit else torch.float64
-    node = (problems.node / unit).clamp(max=torch.finfo(dtype).max ** 0.5)  # a cost function may return anything
-    objective = Objective(node.to(dtype), problems.left.to(dtype), (problems.right / unit).to(dtype))
+    objective = _objective(problems, costs)
     everyone = torch.arange(len(lower), device=device)
     best, upper = guesses[:, 0].clone(), torch.full_like(lower, torch.inf)
 
     def keep_better(pair: Tensor, permutation: Tensor) -> None:
         cost = problems.cost(pair, permutation)
-        better = cost < upper[pair] * (1 - ROUNDING)
+        better = problems.is_less(pair, cost, upper[pair])
         best[pair[better]], upper[pair[better]] = permutation[better], cost[better]
 
     def unproven() -> Tensor:
-        return (upper * (1 - ROUNDING) > lower).nonzero()[:, 0]
+        return problems.is_less(everyone, lower, upper).nonzero()[:, 0]
 
     for guess in guesses.unbind(1):
         keep_better(everyone, guess)
@@ -58,7 +77,7 @@ def refine(
             keep_better(pair, every[each.view(len(pair), -1).argmin(1)])
         return upper, best
 
-    structure = Structure(problems, dtype)
+    structure = Structure(problems, objective.node.dtype)
     generator = torch.Generator().manual_seed(seed)
     steps = min(30, max(4, 2 * size // 5))
     round_length = min(STARTS_A_ROUND, max(1, ROUND_ENTRIES // size**2))

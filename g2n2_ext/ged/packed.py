@@ -1,13 +1,16 @@
 """networkx graphs as flat tensors, from which any batch is cut without a Python loop."""
 
-from collections.abc import Hashable, Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Self
 
 import networkx as nx
+import numpy as np
 import torch
 from torch import Tensor
 
+from g2n2_ext.data.conversion import to_arrays
+from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.layout import Device
 
 
@@ -46,56 +49,6 @@ def check_same_length(gs: Sized, hs: Sized) -> None:
         raise ValueError(f"gs and hs must have the same length, not {len(gs)} and {len(hs)}")
 
 
-def node_labels(graph: nx.Graph, key: Hashable, name: str) -> dict[Hashable, Hashable]:
-    return _labels(graph.nodes(data=True), graph, "node", key, name)
-
-
-def edge_labels(graph: nx.Graph, key: Hashable, name: str) -> dict[Any, Hashable]:
-    return _labels((((u, v), data) for u, v, data in graph.edges(data=True)), graph, "edge", key, name)
-
-
-def _labels(items: Iterable[tuple[Any, dict]], graph: nx.Graph, kind: str, key: Hashable, name: str) -> dict:
-    if key is None:
-        return {item: None for item, _ in items}
-    defaults = graph.graph.get(f"{kind}_default", {})  # where networkx keeps GraphML's declared defaults
-    labels = {}
-    for item, data in items:
-        if key not in data and key not in defaults:
-            known = ", ".join(map(repr, data)) or "none"
-            raise ValueError(f"{name}: {kind} {item!r} has no label {key!r} (its attributes: {known})")
-        label = labels[item] = data[key] if key in data else defaults[key]
-        if not _can_be_label(label):
-            raise ValueError(f"{name}: {kind} {item!r} has the label {label!r}; labels must be hashable and not NaN")
-    return labels
-
-
-def _can_be_label(value: Any) -> bool:
-    try:
-        hash(value)
-        return not isinstance(value, Tensor) and bool(value == value)  # a tensor hashes by identity
-    except TypeError:
-        return False
-
-
-class Vocabulary:
-    """Numbers the values of one attribute. It grows, unless it is given its labels. With `key=None` all are alike."""
-
-    def __init__(self, key: Hashable, labels: Iterable[Hashable] | None = None) -> None:
-        self.key, self.closed = key, labels is not None
-        self.numbers = {label: number for number, label in enumerate(labels or ())}
-
-    def encode(self, labels: Iterable[Hashable], name: str) -> list[int]:
-        if not self.closed:
-            return [self.numbers.setdefault(label, len(self.numbers)) for label in labels]
-        try:
-            return [self.numbers[label] for label in labels]
-        except KeyError as error:
-            seen = ", ".join(map(repr, list(self.numbers)[:30])) + (", …" if len(self.numbers) > 30 else "")
-            raise ValueError(
-                f"{name} has the {self.key!r} label {error.args[0]!r}, which was not seen in training (seen: {seen})"
-            ) from None
-
-
 @dataclass(frozen=True)
 class PackedGraphs:
     """Undirected graphs, one after another. It has the fields of a PyG batch that `GNOME` reads."""
@@ -108,20 +61,13 @@ class PackedGraphs:
 
     @classmethod
     def from_networkx(cls, named: Sequence[tuple[str, nx.Graph]], nodes: Vocabulary, edges: Vocabulary) -> Self:
-        ptr, edge_ptr, x = [0], [0], []
-        arcs: list[int] = []
         for name, graph in named:
             check_graph(graph, name)
-            x += nodes.encode(node_labels(graph, nodes.key, name).values(), name)
-            place = {node: position for position, node in enumerate(graph)}
-            labels = edge_labels(graph, edges.key, name)
-            for (u, v), label in zip(labels, edges.encode(labels.values(), name), strict=True):
-                i, j = place[u], place[v]
-                arcs += (i, j, label) if i == j else (i, j, label, j, i, label)
-            ptr.append(len(x))
-            edge_ptr.append(len(arcs) // 3)
-        table = torch.tensor(arcs, dtype=torch.long).view(-1, 3)
-        return cls(torch.tensor(ptr), torch.tensor(x).long(), torch.tensor(edge_ptr), table[:, :2], table[:, 2])
+        arrays = to_arrays([graph for _, graph in named], nodes, edges, [name for name, _ in named])
+        ptr = np.concatenate([[0], arrays.sizes.cumsum()])
+        ends = np.stack([arrays.source, arrays.target], 1) - arrays.first_node[arrays.source, None]
+        parts = ptr, arrays.node_label, arrays.source.searchsorted(ptr), ends, arrays.edge_label
+        return cls(*map(torch.from_numpy, parts))
 
     def __len__(self) -> int:
         return len(self.ptr) - 1

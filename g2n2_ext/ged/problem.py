@@ -5,7 +5,11 @@ from torch import Tensor
 
 from g2n2_ext.ged.costs import Prices
 from g2n2_ext.ged.packed import PackedGraphs
-from g2n2_ext.ops.assignment import linear_assignment
+from g2n2_ext.ops.assignment import AssignmentStatus, linear_assignment
+
+EXACT_HALVES = 2**52  # float64 holds every multiple of ½ below this
+ROUNDING = 2**-48  # of a sum of costs, all of one sign
+MOST_SPREAD = 16  # of an assignment's greatest entry over its total
 
 
 class EditProblems:
@@ -13,12 +17,15 @@ class EditProblems:
 
         Σ_i node[i, πi]  +  deleting all of g's edges and inserting all of h's  −  ½ Σ_{i,l} saving(il → πi πl).
 
-    Keeping an edge saves `Σ_k left[i, l, k] · right[πi, k, πl]`, where k runs over the K edge labels of g.
+    Keeping an edge saves deleting and inserting it, less `Σ_k left[i, l, k] · relabel[πi, k, πl]`, where k runs over
+    the K edge labels of g. Only the local search subtracts so: beside a huge cost, rounding would hide a small one.
 
     Attributes:
         node: `[B, n, n]` float64, self-loops included.
         left: `[B, n, n, K]` bool, whether the edge has label k.
-        right: `[B, n, K, n]` float64, the saving when an edge with label k becomes this one.
+        relabel: `[B, n, K, n]` float64, the cost when an edge with label k becomes this one.
+        keepable: `[B, n, K, n]` bool, whether g has a label k and h has this edge.
+        whole: `[B]` bool, whether all costs are whole numbers.
     """
 
     def __init__(self, gs: PackedGraphs, hs: PackedGraphs, size: int, node_prices: Prices, edge_prices: Prices) -> None:
@@ -33,10 +40,17 @@ class EditProblems:
 
         kinds = _distinct_labels(self.g_edges.flatten(1))  # [B, K]
         old, new = kinds[:, None, :, None], self.h_edges[:, :, None, :]
-        both = (old > 0) & (new > 0)
+        self.keepable = (old > 0) & (new > 0)
         self.left = (self.g_edges[..., None] == kinds[:, None, None]) & (self.g_edges[..., None] > 0)
-        self.right = (edge_prices.replace - edge_prices(old, new)) * both
-        self._same_label = both & (old == new)
+        self.relabel, self._same_label = edge_prices(old, new), self.keepable & (old == new)
+        prices = self.node, self.relabel, self.node.new_tensor([[edge_prices.insert, edge_prices.delete]])
+        nodes, relabelled, others = ((price == price.floor()).flatten(1).all(1) for price in prices)
+        self.whole = nodes & relabelled & others
+
+    def is_less(self, pair: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """Whether one cost lies below another by more than rounding. Sums of whole costs and their halves have none."""
+        exact = self.whole[pair] & (second < EXACT_HALVES)
+        return first < torch.where(exact, second, second * (1 - ROUNDING))
 
     def cost(self, pair: Tensor, permutation: Tensor) -> Tensor:
         """`[M]` float64, the cost of the edit path of each permutation `[M, n]` in its `pair`."""
@@ -51,13 +65,31 @@ class EditProblems:
         h_degree = (self.h_edges > 0).sum(2, dtype=torch.float64)[:, None]
         kept = torch.minimum(g_degree, h_degree)
         same = torch.minimum(self.left.sum(2)[:, :, None], self._same_label.sum(3)[:, None]).sum(3)
-        best_saving = (self.right * ~self._same_label).amax((1, 2, 3))[:, None, None]  # of any relabelled edge
-        edges = prices.delete * (g_degree - kept) + prices.insert * (h_degree - kept)
-        edges += (prices.replace - best_saving) * (kept - same)
-        solved = linear_assignment(self.node + edges / 2)
-        whole = (self.node.frac() == 0).flatten(1).all(1) & (self.right.frac() == 0).flatten(1).all(1)
-        whole &= prices.insert.is_integer() and prices.delete.is_integer()
-        return torch.where(whole, solved.total.ceil(), solved.total), solved.columns  # whole costs have a whole sum
+        other_label = self.keepable & ~self._same_label
+        cheapest = self.relabel.masked_fill(~other_label, prices.replace).amin((1, 2, 3))[:, None, None]
+        fates = (prices.delete, g_degree - kept), (prices.insert, h_degree - kept), (cheapest, kept - same)
+        edges = sum(torch.where(count > 0, price * count / 2, 0) for price, count in fates)  # 0 × inf is no cost
+        total, columns = _least_assignment(self.node + edges)
+        return torch.where(self.whole, total.ceil(), total), columns  # whole costs have a whole sum
+
+
+def _least_assignment(cost: Tensor) -> tuple[Tensor, Tensor]:
+    """The least totals `[B]`, infinite where `inf` cannot be avoided, and their permutations `[B, n]`.
+
+    The solver's rounding is relative to the greatest entry. No entry above a total that was reached is part of the
+    optimum, so such entries are lowered and the problem is solved again, until they are near the total.
+    """
+    total, columns = cost.new_empty(len(cost)), torch.arange(cost.shape[1], device=cost.device).repeat(len(cost), 1)
+    active = torch.arange(len(cost), device=cost.device)
+    while len(active):
+        solved = linear_assignment(cost, check=False)
+        feasible = solved.status == AssignmentStatus.SOLVED
+        columns[active[feasible]] = solved.columns[feasible]
+        found = cost.gather(2, columns[active, :, None]).sum((1, 2)).where(feasible, torch.inf)
+        total[active] = found
+        again = (found > 0) & (cost.nan_to_num(posinf=0).amax((1, 2)) > MOST_SPREAD * found)
+        active, cost = active[again], torch.minimum(cost[again], 2 * found[again, None, None])
+    return total, columns
 
 
 def _distinct_labels(labels: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """From a matrix language to a network.
 
 expression, parsing                       MATLANG's syntax
-operations, evaluation, counts            its values on a ragged batch
+operations, evaluation, per_graph, counts its values on a ragged batch
 rules, derivation                         grammars and their sentences
 identities, reduction                     rewriting a grammar
-witness                                   a sentence that tells two graphs apart
+enclosure, witness                        a sentence that tells two graphs apart
 layer, model                              the translation to a network
 """
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from g2n2_ext.data.conversion import to_arrays
 from g2n2_ext.grammar.expression import EXACT, FUNCTIONS, Expression, MatlangError, Shape
 from g2n2_ext.grammar.operations import compute, graph_of_rows, simplest_operands
 from g2n2_ext.grammar.parsing import parse
@@ -17,6 +19,18 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _ROUNDING = set(FUNCTIONS) - {"abs", "relu", "sign", "square"}
+_WORKING_MATRICES = 5  # the integer adjacency, the pairs' two nodes, and a kernel's copies of its operands
+
+
+class InexactError(MatlangError):
+    """A step could take the integers of a batch's `graph` to where float64 rounds them."""
+
+    def __init__(self, step: str, graph: int | str) -> None:
+        super().__init__(step, graph)
+        self.step, self.graph = step, graph
+
+    def __str__(self) -> str:
+        return f"{self.step} could pass 2^53 in graph {self.graph}, so it would not be exact"
 
 
 def evaluate(expression: Expression | str, layout: PairLayout, adjacency: Tensor, **inputs: Tensor) -> Tensor:
@@ -42,18 +56,7 @@ def compute_all(
 ) -> list[Tensor]:
     """`evaluate_all`, or with `exact=False` the same in the dtype of `A`, never waiting for the device."""
     dtype = torch.float64 if exact else inputs["A"].dtype
-    order: list[Expression] = []
-    uses: Counter[Expression] = Counter()
-
-    def plan(part: Expression) -> None:
-        uses[part] += 1
-        if uses[part] == 1:
-            for operand in simplest_operands(part):
-                plan(operand)
-            order.append(part)
-
-    for root in roots:
-        plan(root)
+    order, uses = _schedule(roots)
     values: dict[Expression, Tensor] = {}
     guard = _ExactnessGuard(layout)
     for part in order:
@@ -69,6 +72,36 @@ def compute_all(
             if not uses[operand]:
                 del values[operand]
     return [values[root][:, 0] for root in roots]
+
+
+def _schedule(roots: Sequence[Expression]) -> tuple[list[Expression], Counter[Expression]]:
+    """Each part once, after its operands, and how often its value is needed."""
+    order: list[Expression] = []
+    uses: Counter[Expression] = Counter()
+
+    def plan(part: Expression) -> None:
+        uses[part] += 1
+        if uses[part] == 1:
+            for operand in simplest_operands(part):
+                plan(operand)
+            order.append(part)
+
+    for root in roots:
+        plan(root)
+    return order, uses
+
+
+def bytes_a_pair(expression: Expression) -> int:
+    """The most memory that `batch_of` and `evaluate` hold at once, for each pair of nodes."""
+    order, uses = _schedule([expression])
+    held = most = 0
+    for part in order:
+        held += part.shape is Shape.MATRIX
+        most = max(most, held)
+        for operand in simplest_operands(part):
+            uses[operand] -= 1
+            held -= operand.shape is Shape.MATRIX and not uses[operand]
+    return 8 * (most + _WORKING_MATRICES)
 
 
 def _leaf(part: Expression, layout: PairLayout, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
@@ -113,9 +146,7 @@ class _ExactnessGuard:
             failing &= ~self._graphs_with((operand != operand.round()) | (operand.abs() >= EXACT), source)
         if failing.any():
             where = f"{part}" if part.size < 30 else f"a '{part.operation}'"
-            raise MatlangError(
-                f"{where} could pass 2^53 in graph {int(failing.nonzero()[0])}, so it would not be exact"
-            )
+            raise InexactError(where, int(failing.nonzero()[0]))
 
     def _graphs_with(self, mask: Tensor, part: Expression) -> Tensor:
         return graph_of_rows(part.shape, self.layout)[mask[:, 0]].bincount(minlength=self.layout.num_graphs) > 0
@@ -129,13 +160,8 @@ def _largest_finite(value: Tensor) -> float:
 def batch_of(graphs: Sequence["nx.Graph"], device: Device = None) -> tuple[PairLayout, Tensor]:
     """The layout and `[P]` adjacency of networkx graphs, in node order. Edges are counted, not weighted."""
     layout = PairLayout.from_sizes([len(graph) for graph in graphs], device)
-    rows: list[int] = []
-    first = 0
-    for graph in graphs:
-        index, size = {node: place for place, node in enumerate(graph)}, len(graph)
-        for u, v in graph.edges():
-            rows.append(first + index[u] * size + index[v])
-            if not graph.is_directed() and index[u] != index[v]:
-                rows.append(first + index[v] * size + index[u])
-        first += size * size
-    return layout, torch.tensor(rows, dtype=torch.long, device=device).bincount(minlength=first)
+    arrays = to_arrays(graphs)
+    row_lengths = np.repeat(arrays.sizes, arrays.sizes)
+    row_starts = row_lengths.cumsum() - row_lengths - arrays.first_node
+    rows = torch.as_tensor(row_starts[arrays.source] + arrays.target, device=device)
+    return layout, rows.bincount(minlength=int(row_lengths.sum()))

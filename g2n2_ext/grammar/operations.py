@@ -71,15 +71,19 @@ def compute(expression: Expression, values: list[Tensor], layout: PairLayout) ->
             return node_pool(take_rows(values[0], layout.diagonal), layout, "sum")
         case "transpose" | "diag" | "trace", _:
             return values[0]
-    if expression.operation == ANY_FUNCTION:
-        raise MatlangError(
-            f"{ANY_FUNCTION} stands for any function; to get a value, name one of {', '.join(FUNCTIONS)}"
-        )
+    refuse_any_function(expression.operation)
     spread = [
         value if shape is expression.shape else take_rows(value, graph_of_rows(expression.shape, layout))
         for shape, value in zip(shapes, values, strict=True)
     ]
     return _POINTWISE.get(expression.operation, torch.mul)(*spread)  # what is left of products has a scalar factor
+
+
+def refuse_any_function(operation: str) -> None:
+    if operation == ANY_FUNCTION:
+        raise MatlangError(
+            f"{ANY_FUNCTION} stands for any function; to get a value, name one of {', '.join(FUNCTIONS)}"
+        )
 
 
 def _matrix_times_column(matrix: Tensor, column: Tensor, layout: PairLayout) -> Tensor:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from g2n2_ext.grammar.derivation import growing_sides, operand_sizes, sentence_of, sentences
-from g2n2_ext.grammar.evaluation import batch_of, evaluate_all
+from g2n2_ext.grammar.enclosure import encloser
+from g2n2_ext.grammar.evaluation import batch_of
 from g2n2_ext.grammar.expression import (
     ADJACENCY,
-    EXACT,
     ONES,
     Expression,
     MatlangError,
@@ -34,6 +34,7 @@ PRIME = 1_048_573  # below 2²⁰, so that float64 adds up 2¹³ products exactl
 MAX_NODES = 128
 MAX_NODES_WITH_MATRICES = 32  # a matrix variable's span has up to n² dimensions, and closing it costs up to n⁸
 MAX_CANDIDATES = 2**23  # applications of a rule
+MAX_EXPANDED = 2000  # symbols of a rule with its definitions written out, which bounds the digits of its values
 _CHUNK = 2**19  # entries computed at once
 _COUNTING = {"name", "ones", "product", "hadamard", "transpose", "diag", "trace"}
 
@@ -52,7 +53,7 @@ def find_witness(g: "nx.Graph", h: "nx.Graph", grammar: Grammar | str = "L3", ma
 
     The grammar (or its text, name or path) is reduced first, so the sentence and the sizes are those of
     the reduced grammar. For L1 and L3 the answer is always a sentence or a proof. Where no proof is found, every
-    sentence of up to `max_size` symbols is tried.
+    sentence of up to `max_size` symbols is tried, and counts only if its values differ by more than their rounding.
     """
     if g.is_directed() or h.is_directed():
         raise ValueError("a witness needs undirected graphs, but one is directed")
@@ -69,6 +70,11 @@ def closed_witness(g: "nx.Graph", h: "nx.Graph", grammar: Grammar) -> Witness:
     expanded = grammar.with_rules((variable, grammar.expand(side)) for variable, side in grammar.rules())
     if any(part.operation not in _COUNTING for part in subexpressions(side for _, side in expanded.rules())):
         return Witness(None)
+    if (size := max(side.size for _, side in expanded.rules())) > MAX_EXPANDED:
+        raise MatlangError(
+            f"with its definitions written out, a rule has {size:,} symbols; "
+            f"the limit for a witness is {MAX_EXPANDED:,}"
+        )
     both = _BothGraphs(g, h)
     spans = {variable: _Span(both.dimensions(variable.shape)) for variable in expanded.sides}
     if sentence := _close(expanded, spans, both):
@@ -199,13 +205,10 @@ def _holds_over_integers(grammar: Grammar, spans: dict[Expression, _Span], both:
 
 
 def _try_sentences(g: "nx.Graph", h: "nx.Graph", grammar: Grammar, max_size: int) -> Witness:
-    layout, adjacency = batch_of([g, h])
-    listed = sentences(grammar, max_size)
-    while chunk := list(itertools.islice(listed, 64)):
-        values = evaluate_all([grammar.expand(sentence) for sentence in chunk], layout, adjacency)
-        for sentence, value in zip(chunk, values, strict=True):
-            first, second = value.tolist()
-            exact = all(entry % 1 == 0 and abs(entry) < EXACT for entry in (first, second))
-            if abs(first - second) > (0 if exact else 1e-9 * max(1, abs(first), abs(second))):
-                return Witness(sentence, (first, second), proved=exact)
+    enclosers = [encloser(batch_of([graph])[1].view(len(graph), len(graph)).numpy()) for graph in (g, h)]
+    for sentence in sentences(grammar, max_size):
+        expanded = grammar.expand(sentence)
+        first, second = (enclose(expanded) for enclose in enclosers)
+        if first.is_apart_from(second):
+            return Witness(sentence, (first.middle.item(), second.middle.item()), proved=True)
     return Witness(None, searched=max_size)

@@ -18,14 +18,18 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from g2n2_ext.data.conversion import to_arrays
+from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.layout import Device
-from g2n2_ext.wl.labels import TypedGraphs, typed_graphs
+from g2n2_ext.memory import SMALL, free_memory, shortage
+from g2n2_ext.wl.colours import TypedGraphs, typed_graphs
 
 if TYPE_CHECKING:
     import networkx as nx
 
 MAX_TUPLES = 2**27
+_BYTES_A_TUPLE = 72  # measured, at the sort of a round: colours, signatures, and the copies and orders of `unique`
 _PRIME = 2**31 - 1
 
 
@@ -49,12 +53,13 @@ def classes(
     node_label: Hashable | None = None,
     edge_label: Hashable | None = None,
     device: Device = None,
+    names: Sequence[str] | None = None,
 ) -> list[int]:
     """A number for each graph, equal where k-WL confuses two, and counted from 0 in order of appearance.
 
     The labels name attributes. Directions, parallel edges and self-loops all count, and an undirected edge equals one
-    each way. For k ≥ 3, one graph's k-tuples, and the (k − 1)-tuples of all graphs of one size, may each number
-    `MAX_TUPLES`.
+    each way. For k ≥ 3, one graph's k-tuples may number `MAX_TUPLES`, and the (k − 1)-tuples of all graphs of one
+    size that 1-WL confuses must fit in memory. Errors call the graphs by their `names`.
     """
     use_one_thread_if_forked()
     if not isinstance(k, int) or k < 1:
@@ -63,15 +68,18 @@ def classes(
         raise TypeError("graphs must be a collection of graphs, not one graph")
     graphs = list(graphs)
     if k > 2:
-        _check_tuples(Counter(map(len, graphs)), k)
+        _check_tuples(list(map(len, graphs)), k, names)
     if not graphs:
         return []
-    typed = typed_graphs(graphs, node_label, edge_label, device)
+    kinds = {type(graph): graph for graph in graphs}.values()
+    simple = not any(graph.is_directed() or graph.is_multigraph() for graph in kinds)
+    typed = typed_graphs(to_arrays(graphs, Vocabulary(node_label), Vocabulary(edge_label), names), simple, device)
     random = _Random(typed.sizes.device)
     everything = _Nodes(typed, random)
     found = _refine(everything, _ranks(typed.sizes), random)
     if k > 2:  # k-WL refines 1-WL, so only the graphs that are still confused need tuples
         confused = found.bincount()[found] > 1
+        _check_memory(typed.sizes, confused, k, names)
         for size in typed.sizes[confused].unique().tolist():
             if size > 2:
                 chosen = confused & (typed.sizes == size)
@@ -86,13 +94,30 @@ def confused_pairs(found: Sequence[int]) -> int:
     return sum(math.comb(members, 2) for members in Counter(found).values())
 
 
-def _check_tuples(graphs_by_size: Counter[int], k: int) -> None:
-    for size, graphs in graphs_by_size.items():
-        length = min(k, size)  # n-WL already decides isomorphism
-        if length > 27 or size**length > MAX_TUPLES:
-            raise ValueError(f"{k}-WL on {size:,} nodes has {size}^{length} tuples; the limit is 2^27")
-        if size and graphs * size ** (length - 1) > MAX_TUPLES:
-            raise ValueError(f"{k}-WL on {graphs:,} graphs of {size} nodes holds more tuples than the limit of 2^27")
+def _name(position: int, names: Sequence[str] | None) -> str:
+    return names[position] if names else f"graphs[{position}]"
+
+
+def _check_tuples(sizes: list[int], k: int, names: Sequence[str] | None) -> None:
+    size = max(sizes, default=0)
+    length = min(k, size)  # n-WL already decides isomorphism
+    if length > 27 or size**length > MAX_TUPLES:
+        raise ValueError(
+            f"{k}-WL on the {size:,} nodes of {_name(sizes.index(size), names)} has {size}^{length} tuples; "
+            "the limit is 2^27: lower k, or leave that graph out"
+        )
+
+
+def _check_memory(sizes: Tensor, confused: Tensor, k: int, names: Sequence[str] | None) -> None:
+    for size, count in Counter(sizes[confused].tolist()).items():
+        each = _BYTES_A_TUPLE * size ** max(min(k, size) - 1, 0)
+        if count * each > SMALL and count * each > (free := free_memory(sizes.device)):
+            first = _name(int((confused & (sizes == size)).nonzero()[0]), names)
+            fewer = f", or compare at most {free // each:,} of them at a time" if free >= 2 * each else ""
+            raise ValueError(
+                f"{k}-WL on {count:,} graphs of {size} nodes that 1-WL confuses, such as {first}, "
+                f"{shortage(count * each, free)}: lower k{fewer}"
+            )
 
 
 class _Random:

@@ -25,7 +25,7 @@ def files(tmp_path, monkeypatch):
     nx.set_edge_attributes(ring, 1, "label")
     nx.write_graphml(ring, "ring.graphml")
     Path("ring.csv").write_text("x,y,1\ny,z,1.0\nz,x,2\n")
-    Path("odd.txt").write_text("x y\ny y\n\x1b[31m\n")
+    Path("odd.txt").write_text("x y\ny y\n\x1bc\n")
     Path("twice.txt").write_text("a b\na b\n")
     Path("empty.g6").write_text("?\n")
     nx.write_graphml(nx.DiGraph([(0, 1)]), "arrow.graphml")
@@ -95,5 +95,5 @@ def test_search_names_the_file_with_an_unseen_label():
     ],
 )
 def test_bad_input_is_named(command, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, OSError), match=message):
         ged(command)

@@ -19,7 +19,7 @@ def files(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False).output.splitlines()
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.splitlines()
 
 
 def test_show():
@@ -37,7 +37,7 @@ def test_the_output_of_reduce_is_a_grammar_file():
 
 
 def test_eval():
-    assert run("grammar", "eval", "1' C3 1 / 6", "both.g6") == ["#0\t0", "#1\t2"]
+    assert run("grammar", "eval", "1' C3 1 / 6", "both.g6") == ["both.g6:1\t0", "both.g6:2\t2"]
     assert run("grammar", "eval", "J = A; -tr(J J) / 8", "path.csv") == ["path.csv\t-0.5"]
     assert run("grammar", "eval", "A 1", "path.csv", "--directed") == ["path.csv", "  a\t1", "  b\t1", "  c\t0"]
     assert run("grammar", "eval", "P2", "path.csv")[1] == "  a\t0\t0\t1"
@@ -50,19 +50,19 @@ def test_witness():
     assert values == [f"  {line}" for line in run("grammar", "eval", sentence, "both.g6")]
     assert run("grammar", "witness", "both.g6", "--grammar", "L1")[0].startswith("Proved")
     assert run("grammar", "witness", "both.g6", "--grammar", "gcn")[0].startswith("None up to size 14")
-    assert run("grammar", "witness", "both.g6", "hexagon.graphml", "--pair", "0", "2")[0].startswith("Proved")
-    with pytest.raises(ValueError, match="choose two with --pair"):
+    assert run("grammar", "witness", "both.g6:1", "hexagon.graphml")[0].startswith("Proved")
+    with pytest.raises(ValueError, match="choose two as in FILE:1 FILE:2"):
         run("grammar", "witness", "both.g6", "path.csv")
-    with pytest.raises(ValueError, match="from 0 to 1"):
-        run("grammar", "witness", "both.g6", "--pair", "0", "2")
+    with pytest.raises(ValueError, match="holds 2 graph.s., counted from 1"):
+        run("grammar", "witness", "both.g6:0", "both.g6:2")
 
 
 def test_wl():
     assert run("wl", "both.g6", "hexagon.graphml") == [
         "1-WL: 3 of 3 pairs confused; 3 graphs in 1 class(es)",
-        "  same: both.g6#0, both.g6#1, hexagon.graphml",
+        "  same: both.g6:1, both.g6:2, hexagon.graphml",
         "3-WL: 1 of 3 pairs confused; 3 graphs in 2 class(es)",
-        "  same: both.g6#0, hexagon.graphml",
+        "  same: both.g6:1, hexagon.graphml",
     ]
     for options, confused in (([], 1), (["--edge-label", "bond"], 0), (["--directed"], 0)):
         assert run("wl", "path.csv", "other.csv", "-k", "2", *options)[0].startswith(f"2-WL: {confused} of 1")

@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 
 import networkx as nx
@@ -28,7 +29,7 @@ def small_graphs(draw):
     return graph
 
 
-numbers = st.sampled_from([0, 0.3, 1, 2, 7, 1e6])
+numbers = st.sampled_from([0, 0.3, 1, 2, 7, 1e6, 1e14, 1e18, 1e300, math.inf])
 substitutions = numbers | st.just(lambda old, new: 1.5 * old + 0.25 * new)
 any_costs = st.builds(EditCosts, numbers, numbers, substitutions, numbers, numbers, substitutions)
 
@@ -59,10 +60,35 @@ def molecules(count, sizes, seed):
 def test_bounds_enclose_the_distance_and_the_path_is_real(g, h, costs):
     result = edit_distance([g], [h], "atom", "bond", costs)
     exact = brute_force(g, h, "atom", "bond", costs)
-    assert result.lower.item() <= exact * (1 + 1e-12)
-    assert result.upper.item() == pytest.approx(exact, rel=1e-12)
-    assert path_cost(g, h, result.mappings[0], "atom", "bond", costs) == pytest.approx(exact, rel=1e-12)
+    assert result.lower.item() <= exact * (1 + 1e-14)
+    assert result.upper.item() == pytest.approx(exact, rel=1e-14)
+    assert path_cost(g, h, result.mappings[0], "atom", "bond", costs) == pytest.approx(exact, rel=1e-14)
     assert_path_leads_to(g, h, result.mappings[0], "atom", "bond", costs)
+
+
+@pytest.mark.parametrize("huge", [1e6, 1e13, 1e18, 1e300, math.inf])
+def test_a_huge_cost_hides_no_small_one(huge):
+    rng, costs = random.Random(0), EditCosts(edge_delete=huge, edge_substitute=100, node_substitute=25)
+    graphs = [nx.complete_graph(4) for _ in range(80)]
+    for graph in graphs:
+        nx.set_node_attributes(graph, {node: rng.randrange(3) for node in graph}, "atom")
+        nx.set_edge_attributes(graph, {edge: rng.randrange(3) for edge in graph.edges}, "bond")
+    gs, hs = graphs[::2], graphs[1::2]
+    exact = [
+        min(path_cost(g, h, dict(enumerate(image)), "atom", "bond", costs) for image in itertools.permutations(h))
+        for g, h in zip(gs, hs, strict=True)
+    ]
+    assert 250 in exact
+    for starts in 16, None:  # by local search, and by trying every permutation
+        result = edit_distance(gs, hs, "atom", "bond", costs, starts=starts)
+        assert (result.lower <= torch.tensor(exact)).all() and result.upper.tolist() == exact
+
+
+def test_inf_forbids_an_edit():
+    path, ring, costs = nx.path_graph(12), nx.cycle_graph(12), EditCosts(edge_delete=math.inf)
+    scrambled = plant_edits(ring, 0, random.Random(0))[0]
+    result = edit_distance([path, ring], [scrambled, path], costs=costs)
+    assert result.lower.tolist() == result.upper.tolist() == [1, math.inf]
 
 
 @pytest.mark.parametrize("costs", [EditCosts(), EditCosts(2, 0.5, 1.5, 0.75, 3, 1)])
@@ -191,7 +217,7 @@ def many_edge_labels():
             [labelled(1)],
             [labelled(2)],
             {"node_label": "atom", "costs": EditCosts(node_substitute=lambda old, new: old - new)},
-            r"node_substitute\(1, 2\) must be finite and at least 0",
+            r"node_substitute\(1, 2\) must be at least 0",
         ),
     ],
 )
@@ -200,7 +226,7 @@ def test_bad_input_is_named(gs, hs, options, message):
         edit_distance(gs, hs, **options)
 
 
-@pytest.mark.parametrize("cost", [-1, float("inf"), float("nan"), "1", min])
+@pytest.mark.parametrize("cost", [-1, -math.inf, float("nan"), "1", min])
 def test_bad_costs_are_named(cost):
     with pytest.raises((ValueError, TypeError), match="edge_insert"):
         EditCosts(edge_insert=cost)

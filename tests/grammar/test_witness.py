@@ -1,12 +1,24 @@
 import itertools
 import random
 
+import mpmath
 import networkx as nx
 import pytest
 
 from g2n2_ext import wl
 from g2n2_ext.data.graph_files import read_graphs
-from g2n2_ext.grammar import MatlangError, batch_of, derive, evaluate, find_witness, load_grammar, sentences, witness
+from g2n2_ext.grammar import (
+    MatlangError,
+    batch_of,
+    derive,
+    evaluate,
+    find_witness,
+    load_grammar,
+    parse,
+    sentences,
+    witness,
+)
+from g2n2_ext.grammar.enclosure import encloser
 from tests.graph_pairs import HEXAGON, ROOK, SHRIKHANDE, TRIANGLES, cfi_pair, shuffled
 
 THEOREMS = [("gnnml1", "L1", 1), ("g2n2", "L3", 3)]
@@ -77,3 +89,34 @@ def test_bad_input_is_named():
         find_witness(HEXAGON, nx.path_graph(33))
     with pytest.raises(MatlangError, match="f stands for any function"):
         find_witness(HEXAGON, TRIANGLES, "V -> f(A V) | 1")
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        "Vc -> A Vc | exp(Vc) | sin(Vc) | 1",
+        "D = diag(rsqrt(A 1)); C = D A D; V -> sign(C sqrt(A V) - sqrt(A V)) | C V | 1",
+        "V -> A V | exp(V) | sign(sin(V)) | V / 3 | 1",
+    ],
+)
+def test_rounding_is_no_difference(grammar):
+    for seed in range(2):
+        graph = nx.connected_watts_strogatz_graph(14, 6, 0.5, seed=seed)
+        assert find_witness(graph, shuffled(graph), grammar, 13).sentence is None
+    assert find_witness(nx.path_graph(4), nx.star_graph(3), grammar, 20).proved
+
+
+def test_an_enclosure_holds_the_true_value():
+    text = "1' sin(exp(A A 1 / 3)) + tr(sigmoid(A) tanh(A / 7)) - 1' log(sqrt(A 1) + cos(1)) + 0.1 (1' sign(A / 3) 1)"
+    ball = encloser(nx.to_numpy_array(nx.complete_graph(7)))(parse(text))
+    with mpmath.workdps(60):
+        true = 7 * mpmath.sin(mpmath.exp(12)) + 42 * mpmath.tanh(mpmath.mpf(1) / 7) / (1 + mpmath.exp(-1))
+        true += mpmath.mpf(42) / 10 - 7 * mpmath.log(mpmath.sqrt(6) + mpmath.cos(1))
+        assert abs(true - ball.middle.item()) <= ball.radius.item() < 1e-6
+
+
+def test_definitions_that_square_each_other_meet_a_limit():
+    squares = "B0 = A\n" + "".join(f"B{k + 1} = B{k} B{k}\n" for k in range(30))
+    with pytest.raises(MatlangError, match="the limit for a witness is 2,000"):
+        find_witness(HEXAGON, TRIANGLES, squares + "V -> B30 V | 1")
+    assert find_witness(HEXAGON, TRIANGLES, squares + "V -> sin(B30 V) | 1").sentence is None

@@ -139,6 +139,15 @@ def test_trivial_collections_and_huge_k():
     assert wl.classes(iter([nx.empty_graph(3), nx.empty_graph(3), nx.empty_graph(4)]), 10**9) == [0, 0, 1]
 
 
+def test_tuples_that_would_not_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("g2n2_ext.wl.refinement.free_memory", lambda device: 2**30)
+    graphs = [nx.path_graph(107), *[nx.cycle_graph(107)] * 100]
+    with pytest.raises(ValueError, match=r"100 graphs of 107 nodes .* graphs\[1\], needs about .* at most 1\d of them"):
+        wl.classes(graphs, 4)
+    stars = [nx.disjoint_union(nx.star_graph(leaves), nx.empty_graph(106 - leaves)) for leaves in range(1, 101)]
+    assert wl.classes(stars, 4) == list(range(100))  # 1-WL leaves no graph that needs tuples
+
+
 def test_bad_input_is_named():
     path = nx.path_graph(3)
     for k in (0, 1.5):
@@ -146,13 +155,11 @@ def test_bad_input_is_named():
             wl.distinguishes(path, path, k)
     with pytest.raises(ValueError, match=r"200\^4 tuples; the limit is 2\^27"):
         wl.distinguishes(path, nx.empty_graph(200), 4)
-    with pytest.raises(ValueError, match="1,000 graphs of 500 nodes"):
-        wl.classes([nx.empty_graph(500)] * 1000, 3)
     with pytest.raises(ValueError, match="node 0 has no label 'atom'"):
         wl.classes([path], node_label="atom")
     with pytest.raises(ValueError, match=r"edge \(0, 1\) has no label 'bond'"):
         wl.classes([path], edge_label="bond")
-    for label, cause in (([1], "not hashable"), (float("nan"), "cannot be compared")):
+    for label, cause in (([1], "must be hashable"), (float("nan"), "not NaN")):
         with pytest.raises(ValueError, match=cause):
             wl.classes([nx.Graph([(0, 1, {"x": label})])], edge_label="x")
     with pytest.raises(TypeError, match="not one graph"):

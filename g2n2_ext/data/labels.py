@@ -1,0 +1,95 @@
+"""What counts as a label, and when two labels from files are the same."""
+
+import math
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Kind = Literal["node", "edge"]
+
+# A leading zero marks a code, such as 007, which is no number.
+NUMERAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_TRUTHS = {"true": True, "false": False}
+
+
+def typed_value(text: str) -> str | float | bool:
+    """The value of text whose type the file does not declare: a number, a Boolean, or else the text."""
+    if not NUMERAL.fullmatch(text):
+        return _TRUTHS.get(text.lower(), text)
+    if text.lstrip("+-").isdigit():
+        return int(text)
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def spelling(label: Hashable) -> Hashable:
+    """What labels from files are compared by.
+
+    Each number has one spelling, such as "1" for 1 and 1.0, and equals the string that spells it so. Two different
+    strings are never equal.
+    """
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    return str(label) if isinstance(label, int | float) else label
+
+
+def declared_defaults(graph: "nx.Graph", kind: Kind) -> Mapping[Hashable, Any]:
+    """networkx's own GraphML reader keeps the defaults beside the graph."""
+    return graph.graph.get(f"{kind}_default", {})
+
+
+def node_labels(graph: "nx.Graph", key: Hashable, name: str) -> dict[Hashable, Hashable]:
+    """Each node's label, which is None without a `key`. Errors call the graph `name`."""
+    return dict(_labels(graph.nodes(data=True), graph, "node", key, name))
+
+
+def edge_labels(graph: "nx.Graph", key: Hashable, name: str) -> dict[Any, Hashable]:
+    """The same for each edge `(u, v)`. Of parallel edges, all are checked and the last is kept."""
+    return dict(_labels((((u, v), data) for u, v, data in graph.edges(data=True)), graph, "edge", key, name))
+
+
+def _labels(
+    items: Iterable[tuple[Any, dict]], graph: "nx.Graph", kind: Kind, key: Hashable, name: str
+) -> Iterable[tuple[Any, Hashable]]:
+    defaults = declared_defaults(graph, kind)
+    for item, data in items:
+        if key is not None and key not in data and key not in defaults:
+            known = ", ".join(map(repr, data)) or "none"
+            raise ValueError(f"{name}: {kind} {item!r} has no label {key!r} (its attributes: {known})")
+        label = None if key is None else data[key] if key in data else defaults[key]
+        if not _can_be_label(label):
+            raise ValueError(
+                f"{name}: {kind} {item!r} has the label {label!r}; labels must be hashable and not NaN or tensors"
+            )
+        yield item, label
+
+
+def _can_be_label(value: Any) -> bool:
+    try:
+        hash(value)
+        return not isinstance(value, Tensor) and bool(value == value)  # a tensor hashes by identity
+    except TypeError:
+        return False
+
+
+class Vocabulary:
+    """Numbers the values of one attribute. It grows, unless it is given its labels. With `key=None` all are alike."""
+
+    def __init__(self, key: Hashable, labels: Iterable[Hashable] | None = None) -> None:
+        self.key, self.closed = key, labels is not None
+        self.numbers = {label: number for number, label in enumerate(labels or ())}
+
+    def encode(self, labels: Iterable[Hashable], name: str) -> list[int]:
+        if not self.closed:
+            return [self.numbers.setdefault(label, len(self.numbers)) for label in labels]
+        try:
+            return [self.numbers[label] for label in labels]
+        except KeyError as error:
+            seen = ", ".join(map(repr, list(self.numbers)[:30])) + (", …" if len(self.numbers) > 30 else "")
+            raise ValueError(
+                f"{name} has the {self.key!r} label {error.args[0]!r}, which was not seen in training (seen: {seen})"
+            ) from None
