@@ -1,5 +1,6 @@
 """The `g2n2` command. Each module imports its libraries inside its command, so that start-up stays quick."""
 
+import io
 import sys
 
 import typer
@@ -30,6 +31,8 @@ def describe() -> None:
 
 def run_app(command: typer.Typer, name: str | None = None) -> None:
     """Bad input raises ValueError or OSError below this point, and ends here as one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show → or ᵀ still gets the result
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(prog_name=name)
     except (ValueError, OSError) as error:

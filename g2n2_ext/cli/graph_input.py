@@ -1,6 +1,7 @@
 """The arguments and options of every command that reads graph files."""
 
-from collections.abc import Hashable, Sequence
+import unicodedata
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -53,7 +54,20 @@ def read_arguments(
     for name, graph in zip(found.names, found.graphs, strict=True):
         if "directed" not in options and graph.is_directed():
             raise ValueError(f"{name} is a directed graph; add --undirected to drop its directions")
+    if twins := next(filter(None, map(_twin_names, found.names, found.graphs)), None):
+        typer.echo(f"note: {twins} count as two nodes", err=True)
     return found
+
+
+def _twin_names(name: str, graph: Iterable[Hashable]) -> str | None:
+    """Two nodes such as Rome and ROME, which may be a slip of the pen."""
+    seen: dict[str, str] = {}
+    for node in graph:
+        if isinstance(node, str) and len(node) > 2:
+            other = seen.setdefault(unicodedata.normalize("NFKC", node).casefold().strip(". "), node)
+            if other != node:
+                return f"in {printable(name)}, {other!r} and {node!r}"
+    return None
 
 
 def note_unused_attributes(graphs: Sequence, node_label: Hashable, edge_label: Hashable, command: str = "") -> None:

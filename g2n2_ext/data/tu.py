@@ -142,7 +142,7 @@ def _parse(file: str, content: bytes, integers: bool, columns: int | None) -> Te
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: save it as UTF-8") from error
     separator = ";" if ";" in text else "," if "," in text else None
-    unquoted = re.sub(r'"([^",;\s]*)"', r"\1", text)  # but "1,000" is refused, not read as two numbers
+    unquoted = re.sub(r'" *([^",;\s]*) *"', r"\1", text)  # but "1,000" is refused, not read as two numbers
     lines = [line.strip().rstrip(",;") for line in unquoted.splitlines()]
     rows = [line for line in lines if line]
 

@@ -113,3 +113,9 @@ def test_eval_names_the_graph_that_is_too_large_or_inexact(monkeypatch):
     monkeypatch.setattr(per_graph, "free_memory", lambda device: 1000)
     with pytest.raises(ValueError, match="set/many.g6:3 has 5 nodes, .* leave out graphs of more than [34] nodes"):
         run("grammar eval A^2 set")
+
+
+def test_names_that_differ_in_case_get_a_note():
+    Path("towns.txt").write_text("Oslo Rome\nROME Oslo\n")
+    result = run("grammar eval tr(A^2) towns.txt")
+    assert result.stdout == "towns.txt\t4\n" and "'Rome' and 'ROME' count as two nodes" in result.stderr

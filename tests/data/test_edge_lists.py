@@ -58,6 +58,8 @@ def test_a_triangle_however_it_is_written(read, text, suffix):
         ("1 1.5\n1.5 2.0\n", ["1-1.5", "1.5-2.0"]),
         ("01 1\n1 1.1\n1.1 1.10\n", ["01-1", "1-1.1", "1.1-1.10"]),
         ('1,"1.0"\n"1.0",2\n', ["1-1.0", "1.0-2"]),
+        ("Zo\u00eb a\nb Zoe\u0308\n", ["Zo\u00eb-a", "Zo\u00eb-b"]),
+        ("```\na b\n```\n", ["a-b"]),
         ("a b\nc d\n", ["a-b", "c-d"]),
         ("n1,n2\nn3,n4\n", ["n1-n2", "n3-n4"]),
         ("Oslo Rome 1\nLima Bern 2\n", ["Bern-Lima", "Oslo-Rome"]),
@@ -121,6 +123,7 @@ def test_the_option_that_a_refusal_names_settles_it(read, text, suffix, cause, o
         ("1: 2\n2: 3\n", "line 1: the node '1:'"),
         ("1 2,\n2 3,\n", "line 1"),
         ("1 2\n2.0 3\n", "line 2: 2.0 and 2 may be one node or two"),
+        ("1 2\n2E+00 3\n", "may be one node or two"),
         ("New York Oslo {}\nOslo Rome {}\n", "line 1 has 3 fields.* quotes"),
         ("Oslo New York\nOslo Rome\n", "line 1 may have a label or a name with a space"),
         ("New York Oslo\nNew York Rome\n", "line 1 may have a label or a name with a space"),
@@ -165,3 +168,18 @@ def test_a_gephi_table_says_its_directions(read):
         read(text.format("Undirected"))
     assert edges(read(text.format("Undirected"), directed=True)) == ["a-b", "b-a", "b-c", "c-b"]
     assert read("source,target,type\na,b,road\n").edges["a", "b"] == {"type": "road"}
+
+
+@pytest.mark.parametrize(
+    "cells, values",
+    [
+        (["1,200.5", "2"], [1200.5, 2]),
+        (["1.200,5", "0,5"], [1200.5, 0.5]),
+        (["1 200,5", "1.000"], [1200.5, 1000]),
+        (["1,000", "2"], ["1,000", 2]),
+        (["1.000", "a,b"], [1, "a,b"]),
+    ],
+)
+def test_a_column_shows_its_style_of_numbers(read, cells, values):
+    graph = read("source;target;weight\na;b;{}\nb;c;{}\n".format(*cells))
+    assert [weight for *_, weight in graph.edges(data="weight")] == values

@@ -44,6 +44,7 @@ def test_values(tmp_path):
         lambda text: "\ufeff" + text,
         lambda text: text.rstrip(),
         lambda text: text.replace("4\n", '"4"\n'),
+        lambda text: text.replace(", 2\n", '," 2"\n'),
         lambda text: text.replace(", ", "\t"),
         lambda text: text.replace(", ", "  "),
         lambda text: text.replace(", ", ";"),

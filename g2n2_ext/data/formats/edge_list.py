@@ -1,8 +1,8 @@
 """Edge lists. They have no standard, so whatever could mean two graphs is refused with the option that settles it."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable
 
 from g2n2_ext.data.formats.columns import Row, refuse_doubtful_start, take_header
 from g2n2_ext.data.formats.listing import Listing, ReadOptions
@@ -11,14 +11,14 @@ from g2n2_ext.data.labels import NUMERAL, typed_value
 
 _ARROW = re.compile(r"<?[-=]+>|<-+|[→↔]|^[-–—=:]+$|(?<=\w)--(?=\w)")
 _SEVERAL_FIELDS = re.compile(r"\t|^[0-9]+( +[0-9]+)+$| [0-9]*\.[0-9]+$")
-_WHOLE_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_POINT_NUMBER = re.compile(r"[-+]?([1-9][0-9]{0,2}([,\s][0-9]{3})+|[0-9]+)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_COMMA_NUMBER = re.compile(r"[-+]?([1-9][0-9]{0,2}([.\s][0-9]{3})+|[0-9]+)(,[0-9]+)?([eE][-+]?[0-9]+)?")
 _DIRECTIONS = {"directed": True, "undirected": False, "mutual": False}
 
 
 def parse_edge_list(text: str, suffix: str, options: ReadOptions) -> list[Listing]:
     """One graph, whose node names are strings, or none if the file has no rows."""
-    table = split_table(text, suffix, options)
+    table = split_table(unicodedata.normalize("NFC", text), suffix, options)
     columns, rows = None, table.rows
     if rows:
         columns, rows = take_header(rows, options.header, delimited=table.separator != SPACE)
@@ -36,7 +36,7 @@ def parse_edge_list(text: str, suffix: str, options: ReadOptions) -> list[Listin
         _refuse_other_layouts(rows, names, table)
     if columns is None and options.header is None:
         refuse_doubtful_start(rows, delimited=table.separator != SPACE)
-    if any("." in name for name in names) and _unify_whole_floats(rows, names, table.quoted):
+    if _unify_whole_floats(rows, names, table.quoted):
         names = dict.fromkeys(name for row in rows for name in row.fields[:2] if name)
     return [_listing(rows, names, ["label"] if columns is None else columns, table.separator, options)]
 
@@ -155,7 +155,8 @@ def _refuse_other_layouts(rows: list[Row], names: dict[str, None], table: Table)
 
 def _unify_whole_floats(rows: list[Row], names: dict[str, None], quoted: set[str]) -> bool:
     """pandas writes 2.0 for node 2 in a column that has a gap. Returns whether any name was changed."""
-    floats = {name: whole[1] for name in names.keys() - quoted if (whole := _WHOLE_FLOAT.fullmatch(name))}
+    values = {name: typed_value(name) for name in names if not name.isdigit() and name not in quoted}
+    floats = {name: str(int(value)) for name, value in values.items() if isinstance(value, float) and value % 1 == 0}
     clash = next((name for name in names if floats.get(name) in names), None)
     if clash is None:
         return False
@@ -171,13 +172,17 @@ def _unify_whole_floats(rows: list[Row], names: dict[str, None], quoted: set[str
     return True
 
 
-def _values(cells: set[str], separator: str) -> Callable[[str], object]:
-    """From a column's cells to their values. A comma is a decimal mark if the column shows that it can only be one."""
-    commas = {cell for cell in cells if "," in cell}
-    decimal = (
-        separator != "," and all(map(DECIMAL_COMMA.fullmatch, commas)) and not all(map(_THOUSANDS.fullmatch, commas))
-    )
-    return {cell: typed_value(cell.replace(",", ".") if decimal else cell) for cell in cells}.__getitem__
+def _values(cells: set[str], separator: str) -> dict[str, object]:
+    """The value of each of a column's cells. `1,200.5` and `0,5` are numbers if the column fits only that style."""
+    plain = {cell: cell for cell in cells}
+    if any("," in cell for cell in cells):
+        numeric = [cell for cell in cells if _POINT_NUMBER.fullmatch(cell) or _COMMA_NUMBER.fullmatch(cell)]
+        points, commas = (all(map(style.fullmatch, numeric)) for style in (_POINT_NUMBER, _COMMA_NUMBER))
+        if points and not commas:
+            plain |= {cell: re.sub(r"[,\s]", "", cell) for cell in numeric}
+        elif commas and not points and separator != ",":  # between commas, "1,2" is more likely a list
+            plain |= {cell: re.sub(r"[.\s]", "", cell).replace(",", ".") for cell in numeric}
+    return {cell: typed_value(text) for cell, text in plain.items()}
 
 
 def _listing(
@@ -196,7 +201,7 @@ def _listing(
     for number, fields, dictionary in rows:
         attributes = dictionary or {}
         if readers:
-            cells_read = {title: read(fields[at]) for at, title, read in readers if at < len(fields) and fields[at]}
+            cells_read = {title: values[fields[at]] for at, title, values in readers if at < len(fields) and fields[at]}
             attributes = cells_read | attributes
         if fields[0] and len(fields) > 1 and fields[1]:
             directed = options.directed

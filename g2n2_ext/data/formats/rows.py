@@ -97,7 +97,7 @@ def _lines(text: str, comments: bool) -> _Lines:
     lines, evaluate = _Lines(), functools.lru_cache(4096)(_dictionary)
     for number, line in enumerate(text.split("\n"), start=1):
         stripped = line.strip()
-        if not stripped:
+        if not stripped or stripped.startswith("```"):  # a fence, copied from Markdown
             continue
         if comments and stripped[0] in "#%":
             if stripped.lower().startswith("%%matrixmarket"):
