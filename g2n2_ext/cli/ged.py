@@ -125,6 +125,7 @@ def train(
     from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import LearnedDistance
+    from g2n2_ext.ged.bounds import MAX_SIZE
     from g2n2_ext.ged.generate import training_graphs
     from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, save_model, score
 
@@ -133,15 +134,21 @@ def train(
         raise ValueError("generated graphs have no edge labels; name files to train on")
     where, rng = choose_device(device), random.Random(seed)
     if files:
-        everything = _read(context, files, Vocabulary(node_label), Vocabulary(edge_label)).graphs
+        names, everything, _ = _read(context, files, Vocabulary(node_label), Vocabulary(edge_label))
         note_unused_attributes(everything, node_label, edge_label)
     else:
         everything = training_graphs(graphs, rng, node_label)
+        names = [f"generated graph {number}" for number in range(1, len(everything) + 1)]
     if len(everything) < 3:
         raise ValueError(f"training needs at least 3 graphs, not {len(everything)}")
     torch.manual_seed(seed)
     model = LearnedDistance.for_graphs(everything, node_label, edge_label, encoder=encoder, p=norm).to(where)
-    chosen = rng.sample(everything, min(graphs, len(everything)))
+    picked = rng.sample(range(len(everything)), min(graphs, len(everything)))
+    chosen = [everything[position] for position in picked]
+    for position in picked:
+        if (size := len(everything[position])) > MAX_SIZE:
+            raise ValueError(f"{names[position]} has {size:,} nodes; the limit for an edit distance is {MAX_SIZE:,}")
+    model.check_sizes([names[position] for position in picked], list(map(len, chosen)), GnomeSettings.batch_size)
     held = max(1, len(chosen) // 10)
     print(f"{len(chosen):,} of {len(everything):,} {'given' if files else 'generated'} graphs; {held:,} are held out")
 
@@ -196,6 +203,7 @@ def search(
     labels = learned.nodes.key, learned.edges.key
     queries, library = (_read(context, sources, learned.nodes, learned.edges) for sources in ([query], collection))
     note_unused_attributes(queries.graphs + library.graphs, *labels, command="`g2n2 ged train` ")
+    learned.check_sizes(queries.names + library.names, list(map(len, queries.graphs + library.graphs)))
     index, answers = GraphIndex(learned, library.graphs), []
     for name, graph in zip(queries.names, queries.graphs, strict=True):
         found = index.nearest(graph, k or 5) if radius is None else index.within(graph, radius)

@@ -1,6 +1,7 @@
 """GNOME on networkx graphs: a model together with the labels it knows."""
 
 import copy
+import heapq
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs
 from g2n2_ext.layout import MAX_NODES
+from g2n2_ext.memory import SMALL, free_memory, shortage
 from g2n2_ext.nn.gnome import GNOME
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
 
@@ -63,10 +65,29 @@ class LearnedDistance(nn.Module):
         return self._featurise(self._pack(graphs, name))
 
     def _pack(self, graphs: Iterable[nx.Graph], name: str) -> PackedGraphs:
-        packed = PackedGraphs.from_networkx(name_graphs(graphs, name), self.nodes, self.edges)
-        if len(packed) and (largest := int(packed.ptr.diff().max())) > MAX_NODES:
-            raise ValueError(f"{name} has a graph of {largest:,} nodes; the limit is {MAX_NODES:,}")
+        named = name_graphs(graphs, name)
+        packed = PackedGraphs.from_networkx(named, self.nodes, self.edges)
+        self.check_sizes([label for label, _ in named], packed.ptr.diff().tolist())
         return packed
+
+    def check_sizes(self, names: Sequence[str], sizes: Sequence[int], training_batch: int = 0) -> None:
+        """Refuse graphs that are too large to embed, or to train on in batches of `training_batch`."""
+        if not sizes:
+            return
+        subject = f"{names[sizes.index(max(sizes))]} has {max(sizes):,} nodes"
+        if max(sizes) > MAX_NODES:
+            raise ValueError(f"{subject}; the limit is {MAX_NODES:,}")
+        if self.arguments.get("encoder") != "g2n2":
+            return
+        channels, layers = self.arguments.get("pair_channels", 16), self.arguments.get("num_layers") or 3
+        floats = 32 + channels * (9 * layers if training_batch else 8)  # a pair's share of the peak, as measured
+        pairs = sum(size**2 for size in heapq.nlargest(training_batch or 1, sizes))
+        needed = pairs * floats * (4 if training_batch else 8)  # `embed` works in float64
+        if needed > SMALL and needed > (free := free_memory(next(self.parameters()).device)):
+            raise ValueError(
+                f"{subject}, so the g2n2 encoder {shortage(needed, free)}: "
+                "leave out the largest graphs, or train with the gin encoder"
+            )
 
     def _featurise(self, packed: PackedGraphs) -> PackedGraphs:
         weight = next(self.parameters())

@@ -56,6 +56,8 @@ class GnomeTrainer:
         self, model: LearnedDistance, graphs: Sequence[nx.Graph], distances: Tensor, settings: GnomeSettings
     ) -> None:
         self.model, self.settings, self.graphs = model, settings, model.features(graphs)
+        names = [f"graphs[{position}]" for position in range(len(graphs))]
+        model.check_sizes(names, list(map(len, graphs)), settings.batch_size)
         self.distances = _checked_distances(torch.as_tensor(distances).to(self.graphs.x), len(graphs))
         self.generator, self.steps_done = torch.Generator().manual_seed(settings.seed), 0
         shares = self.graphs.x[:, : len(model.nodes.numbers)].mean(0)

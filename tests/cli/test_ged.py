@@ -97,3 +97,16 @@ def test_search_names_the_file_with_an_unseen_label():
 def test_bad_input_is_named(command, message):
     with pytest.raises((ValueError, OSError), match=message):
         ged(command)
+
+
+def test_a_graph_too_large_to_learn_from_is_named(monkeypatch):
+    monkeypatch.setattr("g2n2_ext.ged.learned.free_memory", lambda device: 2**27)
+    for size in 1000, 2049:
+        nx.write_sparse6(nx.path_graph(size), f"{size}.s6")
+    with pytest.raises(ValueError, match="2049.s6 has 2,049 nodes; the limit for an edit distance"):
+        ged("train many.g6 2049.s6")
+    with pytest.raises(ValueError, match="1000.s6 has 1,000 nodes, so the g2n2 encoder needs about"):
+        ged("train many.g6 1000.s6 --encoder g2n2")
+    ged("train many.g6 --encoder g2n2 --steps 1")
+    with pytest.raises(ValueError, match="1000.s6 has 1,000 nodes, so the g2n2 encoder needs about"):
+        ged("search fifth.g6 1000.s6")

@@ -14,7 +14,9 @@ _SOURCE = re.compile(f"{_NAMED.format('source|src|from|origin')}|{_NUMBERED.form
 _TARGET = re.compile(f"{_NAMED.format('target|tgt|trg|dst|dest|destination|to')}|{_NUMBERED.format(2, 'b')}")
 _NUMERIC = re.compile(f"[0-9]+|{NUMERAL.pattern}")  # ids may have leading zeros
 _LETTER_HEADERS = ("uv", "ij", "xy", "st")
-_SETTLE = "add --header if it names the columns, or --no-header if it holds nodes, or start a title with #"
+_SETTLE = (
+    "add --header if it names the columns (the nodes' first), or --no-header if it holds nodes, or start a title with #"
+)
 
 
 class Row(NamedTuple):
@@ -41,6 +43,8 @@ def take_header(rows: list[Row], header: bool | None, delimited: bool) -> tuple[
         return None, rows
     (number, names, _), others = rows[place or 0], rows[(place or 0) + 1 :]
     indexed = not names[0]  # pandas and R write the row numbers under an empty name
+    if indexed and _is_matrix(names, others):
+        raise ValueError(f"line {number} starts an adjacency matrix, which is no edge list: save a row for each edge")
     ends = end_columns(names) or [int(indexed), int(indexed) + 1]
     width = max(len(names), ends[1] + 1)
     attributes = [column for column in range(indexed, len(names)) if column not in ends]
@@ -90,6 +94,15 @@ def _has_unnamed_index(rows: list[Row]) -> bool:
     start = rows[0].fields
     counted = all(row.fields[0].isdigit() and len(row.fields) > 1 for row in rows[1:])
     return len(start) >= 3 and not start[0] and all(start[1:]) and counted and len(rows) > 1
+
+
+def _is_matrix(names: list[str], rows: list[Row]) -> bool:
+    """Whether three or more rows are named as the columns are, and the table is symmetric or has a zero diagonal."""
+    if len(rows) < 3 or len(rows) != len(names) - 1 or any(len(row.fields) != len(names) for row in rows):
+        return False
+    cells = [tuple(row.fields[1:]) for row in rows]
+    hollow = all(line[place] in ("0", "0.0") for place, line in enumerate(cells))
+    return [row.fields[0] for row in rows] == names[1:] and (hollow or cells == list(zip(*cells, strict=True)))
 
 
 def _form(name: str) -> str:

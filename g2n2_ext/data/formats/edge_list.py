@@ -71,6 +71,7 @@ def _refuse_lost_rows(table: Table, names: dict[str, None], columns: list[str] |
     """A line such as `#ai,ml` is a comment, unless the file gives reason to think that a node is called #ai."""
     start = table.rows[0].number if table.rows else 0
     widths = {len(row.fields) for row in table.rows} - {1} if table.skipped else set()
+    numbered = bool(names) and all(map(str.isdigit, names))
     for number, fields, attributes in table.skipped:
         first, *rest = fields
         # A row that was commented out starts with a number, or with a node that other rows have.
@@ -79,7 +80,10 @@ def _refuse_lost_rows(table: Table, names: dict[str, None], columns: list[str] |
         like_rows = rest and len(fields) in widths and (rest[0] in names or rest[0][:1] in ("#", "%"))
         weighted = len(fields) == 3 and widths == {3} and NUMERAL.fullmatch(rest[1])
         under_header = columns is not None and number > start and table.separator != SPACE and rest
-        if first in names or under_header or (is_new and (like_rows or weighted or attributes is not None)):
+        # Among numbered nodes, `#edges 3` at the top or `#old, unused` is only a remark.
+        remark = numbered and attributes is None and (number < start or not (rest and rest[0].isdigit()))
+        doubtful = under_header or (is_new and (like_rows or weighted or attributes is not None))
+        if first in names or (doubtful and not remark):
             raise ValueError(
                 f"line {number} may be a comment or start with the node {fields[0]!r}: "
                 f"add --no-comments if it is a node, or put a space after the {fields[0][0]}"
@@ -144,8 +148,8 @@ def _refuse_other_layouts(rows: list[Row], names: dict[str, None], table: Table)
     }
     if table.separator == SPACE and words:
         uneven = any(len(row.fields) == 2 for row in rows)
-        one_pair = len(rows) > 1 and len({tuple(row.fields[:2]) for row in rows}) == 1
-        if uneven or one_pair or not words.isdisjoint(names):
+        pair_recurs = len({tuple(row.fields[:2]) for row in labelled}) < len(labelled)
+        if uneven or pair_recurs or not words.isdisjoint(names):
             number = next(row.number for row in labelled if row.fields[2] in words)
             raise ValueError(
                 f"line {number} may have a label or a name with a space in it: "

@@ -188,14 +188,12 @@ def _choose_separator(body: str, lines: _Lines, suffix: str) -> tuple[str, bool]
     fitting = [separator for separator in (*marks, SPACE) if lacking(separator) is None]
     if fitting and SPACE not in fitting and _has_even_words(body, fitting[0], bool(lines.spaced_dictionaries)):
         fitting.append(SPACE)
-    if "\t" in fitting:
-        return "\t", False
     if "," in fitting and any(_has_decimal_commas(texts, other) for other in fitting if other != ","):
         fitting.remove(",")
-    # In a .csv file, names have spaces and bars in them, unless a space leads to a weight or a dictionary.
-    weighted = lines.spaced_dictionaries or all(re.fullmatch(r"\S+ [-+.0-9e]+", text) for text in texts)
-    if suffix == ".csv" and {",", ";"} & set(fitting) and not weighted:
-        fitting = [separator for separator in fitting if separator in ",;"]
+    if "\t" in fitting and not (suffix == ".csv" and "," in fitting):
+        return "\t", False
+    if {",", ";"} & set(fitting) and not lines.spaced_dictionaries and _spaces_are_in_names(body, suffix):
+        fitting = [separator for separator in fitting if separator in "\t,;"]
     if len(fitting) > 1:
         names = " or ".join(map(_option_value, fitting))
         raise ValueError(f"line {lines.numbers[0]} and the others can be split at {names}: choose with --separator")
@@ -203,6 +201,15 @@ def _choose_separator(body: str, lines: _Lines, suffix: str) -> tuple[str, bool]
         first = next((mark for mark in marks if mark in texts[0]), SPACE)
         raise _lacks(lines.numbers[lacking(first) or 0], first)
     return fitting[0], False
+
+
+def _spaces_are_in_names(body: str, suffix: str) -> bool:
+    """Where commas fit too: so in a .csv file, or with three words on a line, unless the spaces lead to weights."""
+    words = [line.split() for line in body.split("\n")] if SPACE in body else []
+    most = 2 if suffix == ".csv" else 3
+    if words and all(1 < len(line) <= most and NUMERAL.fullmatch(line[-1]) for line in words):
+        return False
+    return suffix == ".csv" or any(len(line) > 2 for line in words)
 
 
 def _has_even_words(body: str, mark: str, has_dictionaries: bool) -> bool:
