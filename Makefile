@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 RESULTS ?= runs/gpu-check
 WORKERS ?= auto
 
-.PHONY: run test lint gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
+.PHONY: run test test-benchmarks lint gpu-check
 
 run: $(VENV)/.installed
 	$(BIN)/g2n2 train --out runs/cycles-$$(date +%Y%m%d-%H%M%S)
@@ -12,6 +12,10 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8
+
+# Each benchmark once, on its smallest workloads and without timing.
+test-benchmarks: $(VENV)/.installed
+	$(BIN)/python -m pytest -q benchmarks --benchmark-disable -k '(mutag or x10x10 or graph8c or 3-200) and not compiled'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -23,23 +27,6 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.* csrc/
 	$(BIN)/python -m pip install -e '.[test,lint]'
 	touch $@
 
-# These use $(PYTHON) as it is, and download nothing.
-gpu-check: gpu-test gpu-sanitize gpu-bench
-
-gpu-build:
-	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(PYTHON) setup.py -q build_ext --inplace
-
-gpu-test: gpu-build
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -m cuda -n $(WORKERS) --maxprocesses 12
-
-# Without the caching allocator, each tensor is an allocation of its own, whose bounds the sanitizer knows.
-gpu-sanitize: gpu-build
-	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(PYTHON) -m tests.kernels.launch_all || exit 1; \
-	done
-
-gpu-bench: gpu-build
-	mkdir -p $(RESULTS)
-	$(PYTHON) -m g2n2_ext bench all --overwrite --json $(RESULTS)/bench.json --chart $(RESULTS)/bench.png
+# This uses $(PYTHON) as it is, and downloads nothing. See docs/gpu-check.md.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(STAGES) --out $(RESULTS) $(OPTIONS)

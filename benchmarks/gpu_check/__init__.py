@@ -1,0 +1,1 @@
+"""`make gpu-check`: measure, prove and compare the GPU code, each within a few minutes."""
