@@ -43,7 +43,7 @@ def check_theorem(pairs, preset, language, k):
 def test_a_witness_exists_exactly_where_wl_separates(preset, language, k):
     by_degrees = {}
     for graph in nx.graph_atlas_g()[:209]:
-        by_degrees.setdefault(tuple(nx.degree_histogram(graph)), []).append(graph)
+        by_degrees.setdefault(tuple(sorted(degree for _, degree in graph.degree)), []).append(graph)
     pairs = [pair for group in by_degrees.values() for pair in itertools.combinations(group, 2)]
     pairs += [(graph, shuffled(graph)) for graph in (nx.Graph(), nx.path_graph(9), nx.gnp_random_graph(9, 0.4, seed=1))]
     pairs += [(SHRIKHANDE, ROOK), (nx.Graph(), nx.empty_graph(1)), (HEXAGON, nx.cycle_graph(7))]

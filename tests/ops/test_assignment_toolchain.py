@@ -60,7 +60,7 @@ SUBJECTS = {
     "cdist-p1": matching(matching_cdist, 1),
     "cdist-padded": matching(matching_cdist, 2, padded=True),
     "GNOME-gin": gnome("gin", all_pairs=False),
-    "GNOME-cdist": gnome("gin", all_pairs=True),
+    "GNOME-g2n2": gnome("g2n2", all_pairs=True),
 }
 
 
