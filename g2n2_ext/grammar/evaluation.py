@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _ROUNDING = set(FUNCTIONS) - {"abs", "relu", "sign", "square"}
-_WORKING_MATRICES = 5  # the integer adjacency, the pairs' two nodes, and a kernel's copies of its operands
+_WORKING_MATRICES = 6  # the integer adjacency, the pairs' two nodes, and a kernel's copies of its operands
 
 
 class InexactError(MatlangError):
