@@ -39,7 +39,7 @@ class LearnedDistance(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.arguments = options | {
+        self.arguments: dict[str, Any] = options | {
             "node_label": node_label,
             "node_values": list(node_values),
             "edge_label": edge_label,

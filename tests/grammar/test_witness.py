@@ -95,7 +95,7 @@ def test_bad_input_is_named():
     "grammar",
     [
         "Vc -> A Vc | exp(Vc) | sin(Vc) | 1",
-        "D = diag(rsqrt(A 1)); s = sqrt(A 1); z = D A D s - s; V -> sign(z) | A V | 1",
+        "s = sqrt(A 1); z = A (s / 3) - (A s) / 3; V -> sign(z) | A V | 1",
         "V -> A V | exp(V) | sign(sin(V)) | V / 3 | 1",
     ],
 )
