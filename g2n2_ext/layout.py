@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.native import C, addresses, are_ordinary, hold_their_values
+from g2n2_ext.offsets import MAX_NODES, as_integers, build_indices, check_limits, find_totals, sizes_in
 from g2n2_ext.torch_internals import assert_async, change_count, never_compiled, register_container
-
-MAX_NODES = 16_384  # in one graph
-MAX_PAIRS = 2**31 - 1  # in one batch
 
 _TENSOR_NAMES = ("ptr", "pair_ptr", "batch", "diagonal", "source")
 # The constructor's arguments as a registered op declares them.
@@ -95,7 +93,7 @@ class PairLayout:
         fits = nodes <= self.num_nodes and pairs <= self.num_pairs
         fills = self.padded or (nodes, pairs) == (self.num_nodes, self.num_pairs)
         if fits and fills and torch.equal(sizes, sizes.clamp(0, self.max_size)):
-            expected = _indices(sizes, self.num_nodes, self.num_pairs, self.padded)
+            expected = build_indices(sizes, self.num_nodes, self.num_pairs, self.padded)
             if all([torch.equal(right, found.cpu()) for right, found in zip(expected, self._tensors(), strict=True)]):
                 self._dense_rows = None
                 return self._renew_stamp()
@@ -111,15 +109,15 @@ class PairLayout:
         _refuse_tracing()
         if not isinstance(sizes, Tensor):
             sizes = torch.tensor(sizes) if len(sizes) else torch.zeros(0, dtype=torch.long)
-        host = _integers("sizes", sizes).cpu().contiguous()
-        nodes, pairs, max_size = _totals(host)
+        host = as_integers("sizes", sizes).cpu().contiguous()
+        nodes, pairs, max_size = find_totals(host)
         device = sizes.device if device is None else device
-        return cls(*_indices(host.to(device), nodes, pairs, padded=False), max_size, False)
+        return cls(*build_indices(host.to(device), nodes, pairs, padded=False), max_size, False)
 
     @classmethod
     def from_ptr(cls, ptr: Sequence[int] | Tensor) -> Self:
         """From PyG's `ptr`, `[B + 1]`."""
-        ptr = _integers("ptr", torch.as_tensor(ptr))
+        ptr = as_integers("ptr", torch.as_tensor(ptr))
         host = ptr.cpu()
         sizes = host.diff()
         if not len(host) or host[0] != 0 or (sizes < 0).any():
@@ -133,16 +131,16 @@ class PairLayout:
             ptr, pair_ptr, graph, diagonal, source, largest = torch.ops.g2n2_ext.layout_from_batch(batch, num_graphs)
             return cls(ptr, pair_ptr, graph, diagonal, source, largest.shape[0], False)
         _refuse_tracing()
-        return cls.from_sizes(_sizes_in(batch, num_graphs), batch.device)
+        return cls.from_sizes(sizes_in(batch, num_graphs), batch.device)
 
     @classmethod
     def with_capacity(cls, graphs: int, nodes: int, pairs: int, max_size: int, device: Device = None) -> Self:
         """An empty layout of fixed shapes, for `refill_`, so that one CUDA graph serves batches of any sizes."""
         if min(graphs, nodes, pairs, max_size) < 1:
             raise ValueError("graphs, nodes, pairs and max_size must each be at least 1")
-        _check_limits(pairs, max_size)
+        check_limits(pairs, max_size)
         sizes = torch.zeros(graphs, dtype=torch.long, device=device)
-        return cls(*_indices(sizes, nodes, pairs, padded=True), max_size, True)
+        return cls(*build_indices(sizes, nodes, pairs, padded=True), max_size, True)
 
     def refill_(self, sizes: Sequence[int] | Tensor, check: bool = True) -> Self:
         """Describe a new batch in place. Spare graphs are empty.
@@ -151,8 +149,8 @@ class PairLayout:
         """
         if not self.padded:
             raise ValueError("only a layout from PairLayout.with_capacity can be refilled")
-        sizes = _integers("sizes", torch.as_tensor(sizes, dtype=None if len(sizes) else torch.long))
-        needed = (len(sizes), *(_totals(sizes.cpu()) if check else ()))
+        sizes = as_integers("sizes", torch.as_tensor(sizes, dtype=None if len(sizes) else torch.long))
+        needed = (len(sizes), *(find_totals(sizes.cpu()) if check else ()))
         capacity = {"graphs": self.num_graphs, "nodes": self.num_nodes, "pairs": self.num_pairs}
         for need, (name, room) in zip(needed, (capacity | {"max_size": self.max_size}).items(), strict=False):
             if need > room:
@@ -160,7 +158,7 @@ class PairLayout:
         sizes = torch.nn.functional.pad(sizes.to(self.device), (0, self.num_graphs - len(sizes)))
         sizes = sizes * (sizes == sizes.clamp(0, self.max_size))
         sizes = sizes * ((sizes.cumsum(0) <= self.num_nodes) & (sizes.square().cumsum(0) <= self.num_pairs))
-        for old, new in zip(self._tensors(), _indices(sizes, self.num_nodes, self.num_pairs, True), strict=True):
+        for old, new in zip(self._tensors(), build_indices(sizes, self.num_nodes, self.num_pairs, True), strict=True):
             old.copy_(new)
         self._renew_stamp()
         return self
@@ -215,7 +213,7 @@ class PairLayout:
     def edge_rows(self, edge_index: Tensor, check: bool = True) -> Tensor:
         """`[E]`, the row of each edge u → v. With `check=False` a bad edge gives some row that exists."""
         check_layout(self)
-        edge_index = _integers("edge_index", edge_index, dims=2)
+        edge_index = as_integers("edge_index", edge_index, dims=2)
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
         if edge_index.device != self.device:
@@ -326,21 +324,9 @@ def _refuse_tracing() -> None:
         raise RuntimeError("torch.jit.trace would fix the sizes of one batch in the model; use torch.export instead")
 
 
-def _sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
-    host = _integers("batch", batch).cpu()
-    first, last = (int(host[0]), int(host[-1])) if host.shape[0] else (0, -1)
-    if first < 0 or (host.shape[0] > 1 and int(host.diff().min()) < 0):
-        raise ValueError("batch must be sorted and not negative")
-    if num_graphs is not None and num_graphs <= last:
-        raise ValueError(f"batch names graph {last}, but num_graphs is {num_graphs}")
-    if (graphs := num_graphs or last + 1) > MAX_PAIRS:
-        raise ValueError(f"batch has {graphs:,} graphs; the limit is {MAX_PAIRS:,}")
-    return host.bincount(minlength=graphs)
-
-
 @never_compiled
 def _fields_from_batch(batch: Tensor, num_graphs: int | None) -> tuple[Tensor, ...]:
-    layout = PairLayout.from_sizes(_sizes_in(batch, num_graphs), batch.device)
+    layout = PairLayout.from_sizes(sizes_in(batch, num_graphs), batch.device)
     return *layout._tensors(), batch.new_empty(layout.max_size, 0)
 
 
@@ -359,59 +345,6 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("layout_from_batch", _fields_from_batch, "CompositeExplicitAutograd")
 torch.library.register_fake("g2n2_ext::layout_from_batch", _fake_fields, lib=_LIBRARY)
-
-
-def _integers(name: str, tensor: Tensor, dims: int = 1) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
-    if tensor.dim() != dims:
-        raise ValueError(f"{name} must have {dims} dimension(s), not shape {list(tensor.shape)}")
-    return tensor.long()
-
-
-def _check_limits(pairs: int, max_size: int) -> None:
-    if max_size > MAX_NODES:
-        raise ValueError(f"sizes: a graph has {max_size:,} nodes; the limit is {MAX_NODES:,}")
-    if pairs > MAX_PAIRS:
-        raise ValueError(f"sizes: the batch has {pairs:,} pairs; the limit is {MAX_PAIRS:,}")
-
-
-def _totals(sizes: Tensor) -> tuple[int, int, int]:
-    """Nodes, pairs and the largest size."""
-    if are_ordinary((sizes,)) and sizes.is_contiguous():
-        smallest, largest, nodes, pairs = C.size_totals(*addresses(torch.int64, sizes), sizes.shape[0])
-    else:
-        smallest, largest = map(int, sizes.aminmax()) if len(sizes) else (0, 0)
-        nodes, pairs = int(sizes.sum()), int(sizes.square().sum())
-    if smallest < 0:
-        raise ValueError(f"sizes must not be negative, but holds {smallest}")
-    _check_limits(pairs, largest)
-    return nodes, pairs, largest
-
-
-def _indices(sizes: Tensor, nodes: int, pairs: int, padded: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A layout's five tensors, without reading a device value back."""
-    with torch.inference_mode(False):  # a layout made while evaluating may later be saved for backward
-        if not padded and sizes.is_cpu and are_ordinary((sizes,)):
-            graphs, empty = sizes.shape[0], sizes.new_empty
-            found = empty(graphs + 1), empty(graphs + 1), empty(nodes), empty(nodes), empty(pairs, dtype=torch.int32)
-            at = addresses(torch.int64, sizes, *found[:4]) + addresses(torch.int32, found[4])
-            C.fill_layout(at[0], graphs, *at[1:])
-            return found
-        shifted = torch.nn.functional.pad(sizes, (1, 0))
-        ptr, pair_ptr = shifted.cumsum(0), shifted.square().cumsum(0)
-        node = torch.arange(nodes, device=sizes.device)
-        batch = torch.searchsorted(ptr[1:-1], node, right=True)
-        size, local = sizes[batch], node - ptr[batch]
-        diagonal = pair_ptr[batch] + local * (size + 1)
-        if not padded:
-            return ptr, pair_ptr, batch, diagonal, torch.repeat_interleave(size.int(), output_size=pairs)
-        real = local < size
-        row = torch.arange(pairs, device=sizes.device)
-        source = torch.searchsorted((size * real).cumsum(0)[:-1], row, right=True, out_int32=True)
-        return ptr, pair_ptr, batch, diagonal * real, source
 
 
 def _zero_from(rows: Tensor, count: Tensor) -> Tensor:

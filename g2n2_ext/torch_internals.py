@@ -27,15 +27,15 @@ def _idle_key_sets() -> tuple[Any, ...]:
     return key_set(select) | key_set(views), key_set(select)
 
 
-_IDLE_KEY_SETS = _idle_key_sets()
-_included_keys = _find("_C._dispatch_tls_local_include_set", lambda: None)
+_included_keys = _find("_C._dispatch_tls_local_include_set")
+_IDLE_KEY_SETS = () if _included_keys is None else _idle_key_sets()
 _is_profiling = _find("autograd._profiler_enabled", lambda: False)
 _has_func_transform = _find("_C._are_functorch_transforms_active", lambda: True)
 
 
 def is_dispatcher_idle() -> bool:
     """Whether no mode, tracer, transform or profiler is watching the ops of this thread."""
-    return not _is_profiling() and _included_keys() in _IDLE_KEY_SETS
+    return bool(_IDLE_KEY_SETS) and not _is_profiling() and _included_keys() in _IDLE_KEY_SETS
 
 
 def is_transformed() -> bool:
@@ -95,7 +95,8 @@ def register_container(kind: type, names: Sequence[str], options: Sequence[str])
         return list(zip(map(pytree.GetAttrKey, names), leaves, strict=True)), context
 
     def unflatten(leaves: Iterable, context: list) -> Any:
-        value = object.__new__(kind)  # a leaf may stand for a tensor, as in `dynamic_shapes`, so nothing is checked
+        # A leaf may only stand for a tensor, as in `dynamic_shapes`, so the constructor and its checks are skipped.
+        value: Any = object.__new__(kind)
         for name, part in zip((*names, *options), (*leaves, *context), strict=True):
             setattr(value, name, part)
         return value
@@ -143,6 +144,17 @@ def _assert_now(condition: Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
+def _one_by_one(method: Callable) -> Callable[..., None]:
+    def for_each(tensors: Sequence[Tensor], others: Sequence[Tensor], *shared: Any) -> None:
+        for tensor, other in zip(tensors, others, strict=True):
+            method(tensor, other, *shared)
+
+    return for_each
+
+
+# `copy_` and `lerp_` on two lists of tensors, in few launches.
+copy_each_: Callable[..., None] = _find("_foreach_copy_", _one_by_one(Tensor.copy_))
+lerp_each_: Callable[..., None] = _find("_foreach_lerp_", _one_by_one(Tensor.lerp_))
 # Whether a tensor may stand for zeros that it has no memory for.
 may_be_lazy_zero: Callable[[Tensor], bool] = _find("Tensor._is_zerotensor", lambda tensor: True)
 # Whether a tensor may be the wrapper of a `torch.func` transform, which can outlive the transform.

@@ -1,12 +1,27 @@
 """A GPU that is listed but cannot serve gives way to the next best path, and the reason is given once."""
 
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from g2n2_ext import devices
+from g2n2_ext import backends, devices, use_backend
+from g2n2_ext.backends import backend_name
+from g2n2_ext.cli.info import info
 from g2n2_ext.devices import choose_device
+
+
+@pytest.fixture(autouse=True)
+def forgetful():
+    """Each finding is cached for the life of the process."""
+    caches = devices.gpu_obstacle, devices.warn_once, backends.triton_obstacle
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.fixture
@@ -21,12 +36,6 @@ def old_driver(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", ones_on_cpu_only)
-    caches = devices.gpu_obstacle, devices.warn_once
-    for cache in caches:
-        cache.cache_clear()
-    yield
-    for cache in caches:
-        cache.cache_clear()
 
 
 def test_the_default_is_the_cpu_if_the_gpu_cannot_start(old_driver):
@@ -43,3 +52,50 @@ def test_a_named_gpu_that_cannot_start_is_refused(old_driver):
         choose_device("cuda")
     with pytest.raises(ValueError, match="^there is no device 'cuda:1'; this machine has cpu, cuda:0"):
         choose_device("cuda:1")
+
+
+def test_info_gives_the_reason(old_driver, capsys):
+    info()
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "GPU cuda:0 cannot start: The NVIDIA driver" in shown and "default device cpu" in shown
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """A GPU that torch can use."""
+    monkeypatch.setattr(backends, "gpu_obstacle", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.delenv("CC", raising=False)
+    return torch.device("cuda", 0)
+
+
+def test_triton_without_a_c_compiler_gives_way_to_the_reference(hopper, monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.warns(RuntimeWarning, match="plain PyTorch on cuda:0: Triton finds no C compiler") as said:
+        assert backend_name(hopper, torch.float32) == backend_name(hopper, torch.bfloat16) == "reference"
+    assert len(said) == 1
+    with use_backend("triton"), pytest.raises(ValueError, match="finds no C compiler"):
+        backend_name(hopper, torch.float32)
+
+
+def test_triton_serves_only_if_its_driver_starts(hopper, monkeypatch):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setenv("CC", sys.executable)  # any program that exists
+    start = mock.Mock(side_effect=[RuntimeError("Python.h: No such file"), None])
+    monkeypatch.setattr(triton.runtime, "driver", mock.Mock(**{"active.get_current_target": start}))
+    with pytest.warns(RuntimeWarning, match="Triton cannot start: Python.h"):
+        assert backend_name(hopper, torch.float32) == "reference"
+    backends.triton_obstacle.cache_clear()
+    assert backend_name(hopper, torch.float32) == "triton"
+
+
+def test_a_compiled_function_takes_the_choice_as_a_constant(hopper, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def count_letters(tensor):
+        return tensor + len(backend_name(hopper, tensor.dtype))
+
+    with pytest.warns(RuntimeWarning, match="compute capability 8.0"):
+        assert count_letters(torch.zeros(())) == len("reference")

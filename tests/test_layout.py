@@ -88,3 +88,14 @@ def test_distances_have_finite_derivatives_where_nodes_coincide():
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_a_layout_built_inside_a_transform_serves_after_it():
+    built, pos = [], torch.randn(5, 2)
+
+    def total(pos):
+        built.append(PairLayout.from_sizes([2, 3]))
+        return pair_distances(pos, built[0]).sum()
+
+    expected = torch.func.grad(total)(pos)
+    torch.testing.assert_close(torch.autograd.grad(total(pos.requires_grad_()), pos)[0], expected)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd.functional import hessian, jacobian
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -199,3 +200,41 @@ def test_python_threads_share_a_module(kind, device):
     with ThreadPoolExecutor(4) as pool:
         for found, alone in zip(pool.map(lambda batch: step(module, batch), batches), expected, strict=True):
             assert_same_but_for_rounding(found, alone)
+
+
+@every_kind
+@pytest.mark.parametrize("profiled", ["forward", "backward"])
+def test_checkpointing_with_a_profiler_around_one_pass(kind, profiled, device):
+    module, batch = build(kind, device), draw(kind, device)
+    leaves = [*batch.features, *module.parameters()]
+    with torch.autograd.profiler.profile(enabled=profiled == "forward"):
+        total = loss(checkpoint(run, module, batch, use_reentrant=False))
+    with torch.autograd.profiler.profile(enabled=profiled == "backward"):
+        found = torch.autograd.grad(total, leaves)
+    assert_equal(list(found), step(module, batch)[-len(leaves) :])
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_backward_pass_inside_autocast_keeps_its_precision(kind, target):
+    if target.backend == "reference":
+        pytest.skip("plain PyTorch's backward pass follows autocast")
+    module, batch = build(kind, target.device).to(target.dtype), draw(kind, target.device, [3, 2]).to(target.dtype)
+    leaves, total = [*batch.features, *module.parameters()], loss(run(module, batch))
+    expected = torch.autograd.grad(total, leaves, retain_graph=True)
+    with torch.autocast(target.device, torch.bfloat16):
+        assert_equal(torch.autograd.grad(total, leaves), expected)
+        assert torch.is_autocast_enabled(target.device)
+
+
+@every_kind
+def test_vectorised_jacobians_and_hessians_equal_the_looped_ones(kind, device):
+    module, batch = build(kind, device).double(), draw(kind, device, [2, 1]).to(torch.float64)
+
+    def function(*features):
+        return tuple(out[:, :2] for out in run(module, batch._replace(features=features)))
+
+    def energy(first):
+        return loss([out.square() for out in function(first, *batch.features[1:])])
+
+    for derivative, of, inputs in ((jacobian, function, tuple(batch.features)), (hessian, energy, batch.features[0])):
+        torch.testing.assert_close(derivative(of, inputs, vectorize=True), derivative(of, inputs))

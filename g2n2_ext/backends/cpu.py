@@ -47,8 +47,9 @@ class CpuKernels:
         self.isa = isa
 
     def _run(self, kernel: str, dtype: torch.dtype, layout: PairLayout, *arguments: Any) -> None:
-        counts = layout.num_graphs, layout.num_nodes, layout.num_pairs
-        batch = layout.ptr, layout.pair_ptr, layout.diagonal, *counts, torch.get_num_threads()
+        ptr, diagonal = layout.ptr, layout.diagonal
+        graphs, nodes, pairs = ptr.numel() - 1, diagonal.numel(), layout.source.numel()
+        batch = ptr, layout.pair_ptr, diagonal, graphs, nodes, pairs, torch.get_num_threads()
         getattr(_BUILDS[dtype], kernel)(self.isa, batch, *arguments)
 
     def matmul(self, a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool, transpose_b: bool) -> Tensor:

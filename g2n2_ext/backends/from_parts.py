@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from g2n2_ext.backends import reference
 from g2n2_ext.backends.contract import G2N2Weights, PPGNWeights, UpdateWeights
 from g2n2_ext.layout import PairLayout
+
+MAX_FUSED = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
 
 
 class Saved(NamedTuple):
@@ -15,6 +18,10 @@ class Saved(NamedTuple):
     hidden: Tensor  # [R, H]
     statistics: Tensor  # [R, 2] in float32 or wider, for LayerNorm
     product: Tensor  # [C, R rounded up to 16], or [0, ...] without that term
+
+
+def _is_wide(weights: UpdateWeights) -> bool:
+    return max(*weights.hidden.shape, weights.output.shape[0]) > MAX_FUSED
 
 
 def _aligned(count: int) -> int:
@@ -46,9 +53,11 @@ class FromParts:
         return self.parts.aggregate_backward(grad, None, pairs, x, weight, layout)
 
     def update_saved_size(self, rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout) -> int:
-        return sum(_sizes(rows, weights, rows.shape[0]))
+        return 0 if _is_wide(weights) else sum(_sizes(rows, weights, rows.shape[0]))
 
     def update(self, rows: Tensor, x: Any, weights: Any, layout: PairLayout, of_pairs: bool, keep: bool) -> Any:
+        if _is_wide(weights):
+            return reference.update(rows, x, weights, layout, of_pairs, keep)
         count = rows.shape[0] * keep
         saved = rows.new_zeros(sum(_sizes(rows, weights, count)))
         return self.parts.update(rows, x, weights, _split(saved, rows, weights, count), layout, of_pairs), saved
@@ -56,6 +65,8 @@ class FromParts:
     def update_backward(
         self, grad: Tensor, rows: Tensor, x: Any, weights: Any, saved: Tensor, layout: PairLayout, of_pairs: bool
     ) -> Any:
+        if _is_wide(weights):
+            return reference.update_backward(grad, rows, x, weights, saved, layout, of_pairs)
         kept = _split(saved, rows, weights, rows.shape[0])
         return self.parts.update_backward(grad, rows, x, weights, kept, layout, of_pairs)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from g2n2_ext.layout import MAX_NODES
+from g2n2_ext.offsets import MAX_NODES
 
 # How many of QM9's 130,831 molecules have 3, 4, ... 29 atoms (Ramakrishnan et al., 2014).
 QM9_COUNTS = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from g2n2_ext.layout import MAX_NODES
+from g2n2_ext.offsets import MAX_NODES
 
 
 @dataclass(frozen=True)

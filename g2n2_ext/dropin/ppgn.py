@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from g2n2_ext import nn
-from g2n2_ext.layout import MAX_NODES, MAX_PAIRS, PairLayout
-from g2n2_ext.native import are_ordinary
+from g2n2_ext.layout import PairLayout
+from g2n2_ext.native import is_unwatched
+from g2n2_ext.offsets import MAX_NODES, MAX_PAIRS
 from g2n2_ext.ops.channels import with_channels
+
+_CPU = torch.device("cpu")
 
 
 class RegularBlock(nn.PPGNLayer):
@@ -35,19 +38,23 @@ class RegularBlock(nn.PPGNLayer):
         Every entry counts as real, unless `sizes` gives each graph's node count. Then padding is not read, costs
         nothing, and comes out as zero.
         """
-        if inputs.dim() != 4 or inputs.shape[1] != self.pair_in or inputs.shape[2] != inputs.shape[3]:
-            raise ValueError(f"inputs must have shape [B, {self.pair_in}, n, n], not {list(inputs.shape)}")
-        graphs, _, size, _ = inputs.shape
-        if sizes is None:
+        shape = inputs.shape
+        if len(shape) != 4 or shape[1] != self.pair_in or shape[2] != shape[3]:
+            raise ValueError(f"inputs must have shape [B, {self.pair_in}, n, n], not {list(shape)}")
+        graphs, channels, size, _ = shape
+        if sizes is None:  # with the channels last, the entries already lie as pair features do
             layout = _equal_layout(graphs, size, inputs.device)
+            pairs = with_channels(inputs, layout, last=True).permute(0, 2, 3, 1).view(graphs * size * size, channels)
+            out = super().forward(pairs, layout)
+            out = out.view(graphs, size, size, out.shape[1]).permute(0, 3, 1, 2)
         else:
             layout = PairLayout.from_sizes(sizes, inputs.device)
             if layout.num_graphs != graphs or layout.max_size > size:
                 raise ValueError(f"sizes must hold {graphs} node counts of at most {size}, to fit inputs")
-        out = layout.to_dense(super().forward(layout.from_dense(with_channels(inputs, layout, last=True)), layout))
-        if margin := size - layout.max_size:
-            out = F.pad(out, (0, margin, 0, margin))
-        return with_channels(out, layout, last=inputs.stride(1) == 1 and not inputs.is_contiguous())
+            out = layout.to_dense(super().forward(layout.from_dense(with_channels(inputs, layout, last=True)), layout))
+            if margin := size - layout.max_size:
+                out = F.pad(out, (0, margin, 0, margin))
+        return with_channels(out, layout, last=not inputs.is_contiguous() and inputs.stride(1) == 1)
 
 
 @functools.lru_cache(maxsize=1)  # a model's blocks all ask for the same one
@@ -59,7 +66,7 @@ def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
     """It neither waits for the device nor stops a compilation or a capture."""
     if size > MAX_NODES or graphs * size * size > MAX_PAIRS:
         raise ValueError(f"inputs is past the limit of {MAX_NODES:,} nodes in a graph or {MAX_PAIRS:,} pairs")
-    if device.type == "cpu" and are_ordinary(()):
+    if device == _CPU and is_unwatched():
         return _equal_on_cpu(graphs, size)
     ptr, node = torch.arange(graphs + 1, device=device) * size, torch.arange(graphs * size, device=device)
     source = node.int()[:, None].repeat(1, size).flatten()

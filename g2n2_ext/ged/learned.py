@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs
-from g2n2_ext.layout import MAX_NODES
 from g2n2_ext.memory import SMALL, free_memory, shortage
 from g2n2_ext.nn.gnome import GNOME
+from g2n2_ext.offsets import MAX_NODES
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
 
 NODE_PAIRS_A_BATCH = 2**16

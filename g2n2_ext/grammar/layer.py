@@ -239,7 +239,7 @@ class GrammarLayer(nn.Module):
         mixing = map_weights([submodules(term)["mix"]], [Aggregation])
         if not (on_pairs and on_nodes and mixing):
             return None
-        weights = G2N2Weights(*on_pairs, *mixing, *on_nodes)
+        weights = G2N2Weights._make((*on_pairs, *mixing, *on_nodes))
         if not (results := try_fused(G2N2_LAYER, layout, values[column.key], values[matrix.key], weights)):
             return None
         x, pairs = results

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from g2n2_ext.grammar.evaluation import InexactError, batch_of, bytes_a_pair, evaluate
 from g2n2_ext.grammar.expression import Expression
-from g2n2_ext.layout import MAX_NODES
 from g2n2_ext.memory import SMALL, free_memory, shortage
+from g2n2_ext.offsets import MAX_NODES
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -138,7 +138,7 @@ class G2N2Layer(nn.Module):
         parts = submodules(self)
         maps = map_weights((parts["L1"], parts["L2"], parts["L3"], parts["L4"], parts["L5"], parts["agg"]), _MAP_KINDS)
         on_pairs, on_nodes = mlp_weights(parts["mlp_edge"]), mlp_weights(parts["mlp_node"])
-        return G2N2Weights(*on_pairs, *maps, *on_nodes) if maps and on_pairs and on_nodes else None
+        return G2N2Weights._make((*on_pairs, *maps, *on_nodes)) if maps and on_pairs and on_nodes else None
 
 
 class G2N2(PairModel):

@@ -1,6 +1,6 @@
 """PPGN (Maron et al., Provably Powerful Graph Networks, NeurIPS 2019)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -14,8 +14,6 @@ from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.ppgn_layer import DEPTH, PPGN_LAYER
 from g2n2_ext.ops.products import pair_matmul
 from g2n2_ext.torch_internals import plain_parameters, submodules
-
-_CONV_KINDS = (nn.Conv2d,) * (2 * DEPTH + 1)
 
 
 def _pointwise(inputs: int, outputs: int) -> nn.Conv2d:
@@ -35,23 +33,9 @@ def _is_pointwise(conv: nn.Conv2d) -> bool:
     return conv.kernel_size == conv.stride == (1, 1) and conv.padding in ((0, 0), "same", "valid")
 
 
-def _linear_maps(convs: Sequence[Any]) -> list[Tensor] | None:
-    """Each weight and bias in turn, or None unless every convolution is a plain, dense linear map with a bias."""
-    if not (found := plain_parameters(convs, _CONV_KINDS)):
-        return None
-    tensors = []
-    for place, conv in enumerate(convs):
-        weight, bias = found[place]["weight"], found[place]["bias"]
-        if bias is None or conv.groups != 1 or not _is_pointwise(conv):
-            return None
-        tensors += weight, bias
-    return tensors
-
-
-def _apply(conv: nn.Module, pairs: Tensor, layout: PairLayout, joined: Tensor | None, relu: bool) -> Tensor:
-    if tensors := _linear_maps([conv]):
-        weight, bias = tensors
-        return pair_linear(pairs, layout, weight.flatten(1), bias, joined=joined, relu=relu)
+def _apply(conv: Any, pairs: Tensor, layout: PairLayout, joined: Tensor | None, relu: bool) -> Tensor:
+    if plain_parameters([conv], [nn.Conv2d]) and conv.bias is not None and conv.groups == 1 and _is_pointwise(conv):
+        return pair_linear(pairs, layout, conv.weight.flatten(1), conv.bias, joined=joined, relu=relu)
     for part in conv.modules():
         if isinstance(part, nn.Conv2d) and not _is_pointwise(part):
             raise ValueError(f"a PPGN layer maps each pair alone, so it takes only 1×1 convolutions, not {part}")
@@ -82,6 +66,9 @@ class SkipConnection(nn.Module):
 
     def forward(self, pairs: Tensor, joined: Tensor, layout: PairLayout) -> Tensor:
         return _apply(self.conv, pairs, layout, joined, relu=False)
+
+
+_HOLDER_KINDS, _CONV_KINDS = (PairMLP, PairMLP, SkipConnection), (nn.Conv2d,) * (2 * DEPTH + 1)
 
 
 class PPGNLayer(nn.Module):
@@ -123,12 +110,18 @@ class PPGNLayer(nn.Module):
     def _fused_weights(self) -> PPGNWeights | None:
         parts = submodules(self)
         left, right, skip = parts["mlp1"], parts["mlp2"], parts["skip"]
-        if not plain_parameters((left, right, skip), (PairMLP, PairMLP, SkipConnection)):
+        if not plain_parameters((left, right, skip), _HOLDER_KINDS):
             return None
         lefts, rights = submodules(submodules(left)["convs"]), submodules(submodules(right)["convs"])
         if not len(lefts) == len(rights) == DEPTH:
             return None
-        tensors = _linear_maps((*lefts.values(), *rights.values(), submodules(skip)["conv"]))
+        convs = *lefts.values(), *rights.values(), submodules(skip)["conv"]
+        tensors: list[Tensor] = []
+        for place, parameters in enumerate(plain_parameters(convs, _CONV_KINDS) or ()):
+            # Groups and larger kernels show in the weight's shape, which the op checks.
+            if parameters["bias"] is None or convs[place].stride != (1, 1) or convs[place].padding != (0, 0):
+                return None
+            tensors += parameters["weight"], parameters["bias"]
         return PPGNWeights(*tensors) if tensors else None
 
 

@@ -85,7 +85,9 @@ class PairOp:
 
         computed_in = torch.float32 if backend in CPU_BACKENDS and dtype not in CPU_FLOATS else dtype
         keeps_weights = backend == "triton" and checked.has_float32_weights  # its kernels convert what they load
-        arguments = tuple([a if keeps_weights and isinstance(a, tuple) else cast(a, computed_in) for a in arguments])
+        arguments = tuple(
+            [value if keeps_weights and isinstance(value, tuple) else cast(value, computed_in) for value in arguments]
+        )
         results = self._dispatch(backend, layout, arguments, self.signature.tensors(arguments), checked)
         return cast(results, dtype) if self.result_count == 1 else tuple([cast(result, dtype) for result in results])
 
@@ -236,7 +238,7 @@ def register(name: str, parameters: dict[str, Any], result_count: int, run: Call
     return overload
 
 
-def launch(method: Callable, backend: str, layout: PairLayout, arguments: tuple) -> Any:
+def launch(method: Callable, backend: str, layout: PairLayout, arguments: Sequence[Any]) -> Any:
     """Call an op's method as the contract promises: on the tensors' device, and for Triton without autocast."""
     ptr, kind = layout.ptr, "cpu"
     if ptr.is_cuda:

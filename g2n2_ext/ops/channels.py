@@ -14,10 +14,10 @@ SMALLEST_SWAP = 2**13  # numbers; below it, the call costs more than the copy
 def with_channels(dense: Tensor, layout: PairLayout, last: bool) -> Tensor:
     """`dense`, which has a matrix per graph of `layout`, contiguous with its channels last or else first."""
     wanted = torch.channels_last if last else torch.contiguous_format
+    is_large = torch.compiler.is_compiling() or dense.numel() >= SMALLEST_SWAP
     other = torch.contiguous_format if last else torch.channels_last
-    swaps = dense.is_contiguous(memory_format=other) and not dense.is_contiguous(memory_format=wanted)
-    worth_it = swaps and (torch.compiler.is_compiling() or dense.numel() >= SMALLEST_SWAP)
-    if not (worth_it and (backend := cpu_backend(dense))):
+    swaps = is_large and dense.is_contiguous(memory_format=other) and not dense.is_contiguous(memory_format=wanted)
+    if not (swaps and (backend := cpu_backend(dense))):
         return dense.contiguous(memory_format=wanted)
     blocks = dense.flatten(2) if last else dense.flatten(2).mT
     swapped = SWAP_AXES.apply(backend, layout, blocks)

@@ -78,18 +78,18 @@ class FusedOp(PairOp):
             shapes.append((size,))
             if size and not given[-1].numel():  # the forward pass kept nothing, as in a model exported under no_grad
                 given = *given[:-1], self._run_forward(backend, layout, arguments, checked, keep=True)[-1]
-        dtype, device, are_contiguous = arguments[0].dtype, arguments[0].device, checked.are_contiguous
+        dtype, device = arguments[0].dtype, arguments[0].device
+        ready = [*(arguments if checked.are_contiguous else contiguous(arguments))]
         for place, tensor in enumerate(given):
             if tensor is None:
-                continue
-            if tensor.shape != shapes[place] or tensor.dtype != dtype or tensor.device != device:
+                ready.append(None)
+            elif tensor.shape == shapes[place] and tensor.dtype == dtype and tensor.device == device:
+                ready.append(tensor.contiguous())
+            else:
                 wanted = "None" if shapes[place] is None else f"{list(shapes[place])} of {dtype} on {device}"
                 found = f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
                 raise ValueError(f"{self._given_names[place]} must be {wanted}, not {found}")
-            are_contiguous = are_contiguous and tensor.is_contiguous()
-        arguments += given
-        gradients = launch(self.backward, backend, layout, arguments if are_contiguous else contiguous(arguments))
-        return self.signature.tensors(gradients)
+        return self.signature.tensors(launch(self.backward, backend, layout, ready))
 
     def _differentiate_formula(
         self, layout: PairLayout, arguments: tuple, grads: Sequence[Tensor | None]

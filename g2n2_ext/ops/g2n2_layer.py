@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from g2n2_ext.backends.contract import G2N2Weights, Kernels, UpdateWeights
@@ -11,7 +10,7 @@ from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.checks import Shape
 from g2n2_ext.ops.fused import FusedOp
 from g2n2_ext.ops.products import FORMULAS
-from g2n2_ext.ops.update import is_too_wide, mlp_shapes, update_shapes
+from g2n2_ext.ops.update import mlp_shapes, update_shapes
 
 _NODE_SIDE = [name for name in G2N2Weights._fields if name not in UpdateWeights._fields]
 
@@ -31,10 +30,6 @@ class G2N2LayerOp(FusedOp):
 
     def result_shapes(self, layout: PairLayout, x: Tensor, pairs: Tensor, weights: G2N2Weights) -> list[Shape]:
         return [(x.shape[0], weights.node_output.shape[0]), (pairs.shape[0], weights.output.shape[0])]
-
-    def prefers_formula(self, backend: str, dtype: torch.dtype, arguments: Sequence[Any]) -> bool:
-        _, _, w = arguments
-        return backend == "reference" or is_too_wide(backend, w.hidden, w.output, w.node_hidden, w.node_output)
 
     def formula(self, layout: PairLayout, x: Tensor, pairs: Tensor, weights: G2N2Weights) -> tuple[Tensor, Tensor]:
         return FORMULAS.g2n2_layer(x, pairs, weights, layout)

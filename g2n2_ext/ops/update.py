@@ -1,9 +1,7 @@
 """The fused update: projections, Hadamard product, diagonal term, matrix product and MLP."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from g2n2_ext.backends.contract import Kernels, UpdateWeights
@@ -11,8 +9,6 @@ from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.checks import Shape, free_size
 from g2n2_ext.ops.fused import FusedOp
 from g2n2_ext.ops.products import FORMULAS
-
-MAX_FUSED_ON_GPU = 512  # wider maps are bound by their GEMMs, which cuBLAS does well
 
 
 class MlpWeights(NamedTuple):
@@ -77,17 +73,7 @@ def update_shapes(weights: UpdateWeights, channels: int, node_channels: int) -> 
     return [*mlp, square, square, square, square, (lifted, node_channels)]
 
 
-def is_too_wide(backend: str, *matrices: Tensor) -> bool:
-    return backend == "triton" and any([max(matrix.shape) > MAX_FUSED_ON_GPU for matrix in matrices])
-
-
-class _Update(FusedOp):
-    def prefers_formula(self, backend: str, dtype: torch.dtype, arguments: Sequence[Any]) -> bool:
-        weights = self.signature.weights(arguments)
-        return backend == "reference" or is_too_wide(backend, weights.hidden, weights.output)
-
-
-class PairUpdate(_Update):
+class PairUpdate(FusedOp):
     def check(self, layout: PairLayout, pairs: Tensor, x: Tensor | None, weights: UpdateWeights) -> None:
         if (x is None) != (weights.lift is None):
             raise ValueError("x and lift make the diagonal term together: give both or neither")
@@ -130,7 +116,7 @@ class PairUpdate(_Update):
         return kernels.update_backward(grad, pairs, x, weights, saved, layout, of_pairs=True)
 
 
-class NodeUpdate(_Update):
+class NodeUpdate(FusedOp):
     def check(self, layout: PairLayout, x: Tensor, weights: MlpWeights) -> None:
         layout.check_nodes("x", x)
 

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from g2n2_ext.data import PairBudgetSampler
 from g2n2_ext.data.resident import Batch, Extent, Plan
+from g2n2_ext.torch_internals import copy_each_, lerp_each_
 from g2n2_ext.train.capture import CapturedStep, choose_capacity
 from g2n2_ext.train.task import Task
 
@@ -70,7 +71,7 @@ class Trainer:
         plan = self.plan(epoch)
         self._loss_sum.zero_()
         with torch.no_grad():
-            torch._foreach_copy_(self._averages, self._weights)
+            copy_each_(self._averages, self._weights)
         for done, (graphs, extent) in enumerate(zip(*plan, strict=True), 1):
             self.step(graphs, extent)
             if on_step:
@@ -93,7 +94,7 @@ class Trainer:
         self.optimizer.step()
         with torch.no_grad():
             self._loss_sum += loss
-            torch._foreach_lerp_(self._averages, self._weights, self._averaging_rate)
+            lerp_each_(self._averages, self._weights, self._averaging_rate)
 
     def state(self) -> dict[str, Any]:
         """A copy, on the CPU, of what the next epoch starts from."""

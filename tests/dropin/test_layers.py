@@ -150,3 +150,15 @@ def test_the_result_keeps_the_inputs_memory_format(memory_format):
 def test_a_block_refuses_what_does_not_fit(shape, sizes, cause):
     with pytest.raises(ValueError, match=cause):
         RegularBlock(CONFIG, 5, 12)(torch.zeros(1).expand(shape), sizes)
+
+
+@pytest.mark.parametrize("name", ["g2n2_layer_b", "ppgn_block"])
+def test_a_call_inside_a_transform_leaves_nothing_stale(name):
+    module, case = load(name)
+    key = "in/dense" if name == "ppgn_block" else "in/pairs"
+
+    def total(features):
+        return sum(out.sum() for out in call(module, case | {key: features}).values())
+
+    inside = torch.func.grad(total)(case[key])
+    torch.testing.assert_close(torch.autograd.grad(total(case[key]), case[key])[0], inside)

@@ -1,14 +1,17 @@
 """The layers against what the authors' code computes."""
 
+import copy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from g2n2_ext import PairLayout
+from g2n2_ext import PairLayout, use_backend
+from g2n2_ext.native import INSTRUCTION_SETS
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
-from tests.targets import assert_matches, assert_within_tolerance
+from tests.targets import assert_matches, assert_within_tolerance, outputs_and_gradients
 
 CASES = ["g2n2_layer_a", "g2n2_layer_b", "ppgn_block"]
 
@@ -93,3 +96,71 @@ def test_bad_input_is_named():
         PPGNLayer(0, 4)
     with pytest.raises(ValueError, match="lacks L5.weight"):
         G2N2Layer.from_published(PPGNLayer(2, 2).state_dict())
+
+
+@pytest.mark.parametrize("way", ["direct", "dispatcher", "second derivative", "batched"])
+def test_the_node_side_gets_no_gradient_from_the_pairs_alone(way, target):
+    layer, layout = G2N2Layer(3, 4, 5, 6).to(target.device, target.dtype), target.layout([3, 2])
+    with torch.autograd.profiler.profile(enabled=way == "dispatcher"):
+        pairs = layer(target.randn(5, 3), target.randn(13, 5), layout)[1]
+        seed = torch.ones_like(pairs)[None] if way == "batched" else torch.ones_like(pairs)
+        options = {"create_graph": way == "second derivative", "is_grads_batched": way == "batched"}
+        grads = torch.autograd.grad(pairs, list(layer.parameters()), seed, allow_unused=True, **options)
+    for (name, _), grad in zip(layer.named_parameters(), grads, strict=True):
+        assert (grad is None) == name.startswith(("mlp_node", "agg")), name
+
+
+@pytest.mark.parametrize("backend", ["reference", *INSTRUCTION_SETS])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("size", [1e9, 1e12, 1e17])
+def test_huge_inputs_give_the_right_values(size, hooked, backend):
+    """The squares in LayerNorm overflow float32. One graph stays small, to share vectors with the huge ones."""
+    layer, layout = G2N2Layer(3, 4, 5, 6), PairLayout.from_sizes([4, 2, 3])
+    if hooked:
+        layer.L1.register_forward_hook(lambda *_: None)
+    x, pairs = torch.randn(9, 3), torch.randn(29, 5) * size
+    pairs[16:20] /= size
+    with use_backend(backend):
+        found = outputs_and_gradients(partial(layer, layout=layout), [x, pairs])
+    exact = outputs_and_gradients(partial(layer.double(), layout=layout), [x.double(), pairs.double()])
+    for ours, right in zip(found, exact, strict=True):
+        assert ((ours - right).norm(dim=1) <= 1e-3 * right.norm(dim=1)).all()
+
+
+def test_huge_inputs_in_float64():
+    layer, layout, x = G2N2Layer(3, 4, 5, 6).double(), PairLayout.from_sizes([3]), torch.randn(3, 3).double()
+    pairs = torch.randn(9, 5).double()
+    for backend in ("reference", *INSTRUCTION_SETS):
+        with use_backend(backend):  # the quadratic terms outweigh the rest at either size
+            torch.testing.assert_close(layer(x, pairs * 1e100, layout), layer(x, pairs * 1e20, layout))
+
+
+def test_a_grouped_convolution_takes_effect():
+    layer, layout, pairs = PPGNLayer(4, 6), PairLayout.from_sizes([3, 2]), torch.randn(13, 4)
+    for name, conv in list(layer.named_modules()):
+        if isinstance(conv, torch.nn.Conv2d):
+            grouped, dense = copy.deepcopy(layer), copy.deepcopy(layer)
+            grouped.set_submodule(name, new := torch.nn.Conv2d(conv.in_channels, 6, 1, groups=2))
+            weight = torch.block_diag(*new.weight.flatten(1).chunk(2))[:, :, None, None]
+            dense.get_submodule(name).load_state_dict({"weight": weight, "bias": new.bias})
+            torch.testing.assert_close(grouped(pairs, layout), dense(pairs, layout))
+
+
+@pytest.mark.parametrize("options", [{"kernel_size": 3, "padding": 1}, {"stride": 2}, {"padding": 1}], ids=str)
+def test_a_convolution_that_would_mix_pairs_is_refused(options):
+    layer = PPGNLayer(4, 4)
+    layer.mlp1.convs[1] = torch.nn.Conv2d(4, 4, **{"kernel_size": 1} | options)
+    with pytest.raises(ValueError, match="only 1×1 convolutions"):
+        layer(torch.ones(4, 4), PairLayout.from_sizes([2]))
+
+
+def test_submodules_of_other_widths_take_effect():
+    layout, x, pairs = PairLayout.from_sizes([3, 2]), torch.randn(5, 3), torch.randn(13, 5)
+    layer = G2N2Layer(3, 4, 5, 6)
+    narrow = copy.deepcopy(layer)  # its Hadamard term lacks the last of 5 channels
+    with torch.no_grad():
+        layer.L1.weight[4] = 0
+    for name in ("L1", "L2"):
+        narrow.get_submodule(name).weight = torch.nn.Parameter(layer.get_submodule(name).weight[:4])
+    narrow.mlp_edge[0].weight = torch.nn.Parameter(layer.mlp_edge[0].weight[:, torch.arange(20) != 9])
+    torch.testing.assert_close(narrow(x, pairs, layout), layer(x, pairs, layout))

@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import networkx as nx
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
+from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 from g2n2_ext import PairLayout, to_pairs
 from g2n2_ext.nn import G2N2, PPGN
@@ -137,3 +141,54 @@ def test_a_plain_pyg_batch_compiles_as_one_graph(kind, level):
     data.batch = data.batch.flip(0)
     with pytest.raises(ValueError, match="^batch must be sorted"):
         apply(compiled, data)
+
+
+@models
+def test_trailing_empty_graphs_keep_their_rows(kind):
+    model, graphs = build(kind), [random_graph(n) for n in (3, 2, 0)]
+    data = Batch.from_data_list(graphs)
+    expected = torch.cat([model(graph) for graph in graphs])
+    assert expected.shape == (3, 4)
+    torch.testing.assert_close(model(data), expected)
+    torch.testing.assert_close(
+        model(data.x, data.edge_index, data.edge_attr, data.batch, batch_size=3, pos=data.pos), expected
+    )
+
+
+@models
+def test_a_model_reads_from_a_batch_what_it_was_built_for(kind):
+    model, data = kind(0, 8, 2, 4), Batch.from_data_list([random_graph(n) for n in (4, 3)])
+    assert torch.equal(model(data), model(None, data.edge_index, None, data.batch))
+    isolated = Data(edge_index=torch.tensor([[0, 1], [1, 0]]), num_nodes=3)
+    assert torch.equal(model(isolated), model(torch.ones(3, 1), isolated.edge_index))
+
+
+@models
+@levels
+def test_an_edge_mask_scales_each_edge(kind, level):
+    model, data = build(kind, level=level), random_graph(6)
+    whole, kept = model(data), (data.edge_index != 0).all(0)
+    set_masks(model, torch.ones(data.num_edges), data.edge_index, apply_sigmoid=False)
+    torch.testing.assert_close(model(data), whole)
+    set_masks(model, torch.where(kept, 99.0, -99.0), data.edge_index)
+    masked = model(data)
+    clear_masks(model)
+    torch.testing.assert_close(masked[kept] if level == "edge" else masked, model(data.edge_subgraph(kept)))
+    assert torch.equal(model(data), whole)
+
+
+EXPLAIN = """
+import torch, g2n2_ext
+model = g2n2_ext.nn.G2N2(3, 8, 2, 4)
+names = list(model.state_dict())
+from torch_geometric.explain import Explainer, GNNExplainer
+
+config = {"mode": "regression", "task_level": "graph", "return_type": "raw"}
+explainer = Explainer(model, GNNExplainer(epochs=3), "phenomenon", config, edge_mask_type="object")
+found = explainer(torch.randn(3, 3), torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]]), target=torch.ones(1, 4))
+assert found.edge_mask.shape == (4,) and found.edge_mask.all() and list(model.state_dict()) == names
+"""
+
+
+def test_gnn_explainer_finds_an_edge_mask_though_pyg_is_imported_after_the_model_is_built(pytestconfig):
+    subprocess.run([sys.executable, "-c", EXPLAIN], cwd=pytestconfig.rootpath, check=True)

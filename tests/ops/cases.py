@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -141,6 +142,8 @@ EACH_OP = {
     "distances": distances(3),
     "gelu": Case(lambda layout, x: gelu(layout.mask_nodes(x), layout), lambda sizes, x: F.gelu(x), [("N", 7)], "N"),
 }
+
+each_op = pytest.mark.parametrize("case", EACH_OP.values(), ids=EACH_OP)
 
 MORE_WIDTHS = {
     "matmul-1": matmul(1),

@@ -4,12 +4,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import g2n2_ext as ext
 from g2n2_ext import PairLayout
 from tests import formulas
 from tests.ops import cases
+from tests.ops.cases import each_op
+from tests.ops.recording import record_every_op
 from tests.targets import Target, assert_matches, outputs_and_gradients
 
 SIZES = [3, 0, 1, 6, 2, 0]
@@ -23,7 +24,6 @@ CPU_PATHS = [
     "transpose-19",
     "distances",
 ]  # that large graphs reach
-each_op = pytest.mark.parametrize("case", cases.EACH_OP.values(), ids=cases.EACH_OP)
 
 
 def check(case, target, sizes, arrange=lambda tensor: tensor):
@@ -147,27 +147,10 @@ def test_gradcheck(case):
     assert torch.autograd.gradgradcheck(partial(case.op, layout), inputs, fast_mode=True)
 
 
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "g2n2_ext":
-            self.calls[op] = args
-        return op(*args, **(kwargs or {}))
-
-
 def test_opcheck(device):
-    target, layout = Target("any", device.type), PairLayout.from_sizes([2, 0, 3], device)
-    layer = ext.nn.G2N2Layer(2, 3, 3, 2).to(device)
-    with RecordOps() as recorded:
-        for case in cases.EACH_OP.values():
-            outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
-        outputs_and_gradients(lambda *inputs: layer(*inputs, layout), [target.randn(5, 2), target.randn(13, 3)])
-        outputs_and_gradients(partial(ext.nn.PPGNLayer(3, 2).to(device), layout=layout), [target.randn(13, 3)])
-    assert len(recorded.calls) == (25 if device.type == "cpu" else 20)
-    for op, args in recorded.calls.items():
+    calls = record_every_op(device)
+    assert len(calls) == (25 if device.type == "cpu" else 20)
+    for op, args in calls.items():
         differentiable = "backward" not in op.name()
         args = [
             a.detach().requires_grad_(differentiable and a.is_floating_point()) if isinstance(a, torch.Tensor) else a
