@@ -13,7 +13,7 @@ from g2n2_ext.bench import Case, Contender
 from g2n2_ext.bench.baselines import Index
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in
 from g2n2_ext.bench.measure import Step, relative_errors
-from g2n2_ext.bench.tolerance import FACTOR, Compute, Yardstick, backward_gain, yardstick
+from g2n2_ext.bench.tolerance import FACTOR, Compute, Yardstick, backward_gain, serial_sum_tolerance, yardstick
 
 CPU = torch.device("cpu")
 MOST_PADDING = 30  # padded pairs per real pair. Beyond it a padded peer is far behind, and may not fit in memory
@@ -79,7 +79,12 @@ class Inputs:
         )
         if non_smooth and self.cell.training:
             right = allowing_jumps(right, plain(torch.float64), given)
-        contenders = [Contender(name, functools.partial(prepare, name), ours=name == "ours") for name in names]
+        # The linear maps that have a bias are those before a ReLU.
+        least = serial_sum_tolerance(dtype, self.cell.pairs) if non_smooth and dtype == torch.float64 else 0.0
+        contenders = [
+            Contender(name, functools.partial(prepare, name), ours=name == "ours", least_tolerance=least)
+            for name in names
+        ]
         return Case(self.cell.feature.name, str(self.cell), CPU, contenders, right)
 
 

@@ -17,7 +17,6 @@ from g2n2_ext.torch_internals import current_stream
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
 MAX_SIZE: int = C.longest_assignment_side
 CUDA_VECTOR_BYTES = 16
-DEVICES_WITHOUT_FLOAT64 = ("mps",)
 
 
 class Side(NamedTuple):
@@ -109,21 +108,22 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype, device_type: str) -> int:
-    if tensor is not None:
-        _check_memory(tensor)
+    if tensor is None:
+        return 0
+    _check_memory(tensor)
     return address(tensor, dtype, device_type)
 
 
 def _check_memory(tensor: Tensor) -> None:
     """Sharded training frees a tensor's storage and leaves its shape."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")
 
 
 def _total_dtype(cost: Tensor) -> torch.dtype:
     if not cost.is_floating_point():
         return torch.int64
-    return torch.float32 if cost.device.type in DEVICES_WITHOUT_FLOAT64 else torch.float64
+    return torch.float32 if cost.is_mps else torch.float64  # MPS has no float64
 
 
 def empty_results(cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,7 @@ from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
 from g2n2_ext.bench.measure import Step
 from g2n2_ext.bench.plain import BASELINES, DYNAMIC, Layer, State, plain_layer
-from g2n2_ext.bench.tolerance import FACTOR, NUDGE, backward_gain, yardstick
+from g2n2_ext.bench.tolerance import NUDGE, backward_gain, serial_sum_tolerance, yardstick
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
@@ -165,10 +165,8 @@ class LayerProblem:
             outputs, grads = (self._unpad(state) if padded and state else state for state in result[:2])
             return [*outputs, *grads, *result[2]]
 
-        # Plain PyTorch sums a bias gradient pairwise, to an ulp. Its convolutions, and our float64 kernel, sum in turn.
-        sums_in_turn = self.workload.model == "ppgn" and (name.startswith("dense") or self.dtype == torch.float64)
-        ulp = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
-        least_tolerance = FACTOR * ulp * self.workload.pairs**0.5 if sums_in_turn else 0.0
+        sums_serially = self.workload.model == "ppgn" and (name.startswith("dense") or self.dtype == torch.float64)
+        least_tolerance = serial_sum_tolerance(self.dtype, self.workload.pairs) if sums_serially else 0.0
         return Contender(name, prepare, answer, name.startswith("ours"), True, memory, skip, least_tolerance)
 
     def _pad(self, state: State) -> State:

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from g2n2_ext.bench.harness import MODES, Comparison, Measurement
 from g2n2_ext.bench.machine import describe_machine
-from g2n2_ext.files import write_json
+from g2n2_ext.files import save_figure, write_json
 
 LOG_WIDTH = 400  # in a file or a pipe, rich would squeeze tables into 80 columns
 
@@ -73,7 +73,7 @@ def save_chart(comparisons: Sequence[Comparison], path: Path) -> None:
         axes.margins(x=0.12)
         axes.invert_yaxis()
     column[-1].set_xlabel("ms")
-    figure.savefig(path, dpi=150)
+    save_figure(figure, path)
 
 
 def _milliseconds(entry: Measurement, mode: str) -> str:

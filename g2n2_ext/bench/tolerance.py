@@ -69,6 +69,14 @@ def backward_gain(dtype: torch.dtype) -> float:
     return 1.1 if dtype == torch.float64 else 1.0
 
 
+def serial_sum_tolerance(dtype: torch.dtype, terms: int) -> float:
+    """For a bias gradient that is summed term after term, as by torch's convolutions and our float64 kernel.
+
+    Plain PyTorch sums it pairwise, to about an ulp, so its error is no measure of that order's.
+    """
+    return FACTOR * torch.finfo(torch.promote_types(dtype, torch.float32)).eps * terms**0.5
+
+
 def _ulp(dtype: torch.dtype) -> float:
     allows_tf32 = dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
     return TF32_ULP if allows_tf32 else torch.finfo(dtype).eps

@@ -9,6 +9,7 @@ import typer
 
 
 def bench(
+    context: typer.Context,
     workloads: Annotated[
         list[str] | None, typer.Argument(help="Names from --list. The default is the group headline.")
     ] = None,
@@ -70,7 +71,7 @@ def bench(
     where = choose_device(device)
     if "tf32" in precisions and where.type == "cpu":
         raise ValueError("--dtype tf32 needs a GPU")
-    _check_outputs(json, chart, overwrite)
+    _claim_outputs(context, json, chart, overwrite)
 
     if warm:
         for line in warm_caches(chosen, precisions, names, where, not inference, warm):
@@ -109,11 +110,12 @@ def _names(option: str, text: str, known: Collection[str]) -> list[str]:
     return names
 
 
-def _check_outputs(json: Path | None, chart: Path | None, overwrite: bool) -> None:
+def _claim_outputs(context: typer.Context, json: Path | None, chart: Path | None, overwrite: bool) -> None:
     """Before measuring, which can take minutes."""
+    from g2n2_ext.files import claim_output
+
     if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--chart must end in .png, .svg or .pdf, not {chart.name!r}")
     for path in filter(None, (json, chart)):
-        if path.exists() and not overwrite:
-            raise ValueError(f"{path} exists; pass --overwrite to replace it")
         path.parent.mkdir(parents=True, exist_ok=True)
+        context.with_resource(claim_output(path, overwrite))

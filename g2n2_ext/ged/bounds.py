@@ -8,7 +8,6 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends.assignment import DEVICES_WITHOUT_FLOAT64
 from g2n2_ext.data.labels import Vocabulary
 from g2n2_ext.devices import warn_once
 from g2n2_ext.forks import use_one_thread_if_forked
@@ -17,6 +16,7 @@ from g2n2_ext.ged.multistart import default_starts, refine
 from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs, segment_owners
 from g2n2_ext.ged.problem import EditProblems
 from g2n2_ext.layout import Device
+from g2n2_ext.precision import without_autocast
 
 MAX_SIZE = 2048
 MAX_ENTRIES = 2**24  # size² × the first graph's edge labels, in one pair
@@ -67,8 +67,8 @@ def edit_distance(
     if starts is not None and starts < 0:
         raise ValueError(f"starts must be at least 0, not {starts}")
     costs, device = costs or EditCosts(), torch.device("cpu" if device is None else device)
-    if device.type in DEVICES_WITHOUT_FLOAT64:
-        warn_once(f"edit_distance runs on the CPU, because {device.type} has no float64")
+    if device.type == "mps":
+        warn_once("edit_distance runs on the CPU, because mps has no float64")
         device = torch.device("cpu")
 
     distinct: dict[int, tuple[str, nx.Graph]] = {}  # a graph that is in many pairs is read once
@@ -95,7 +95,7 @@ def edit_distance(
         bound, branch = problems.branch()
         by_name = torch.tensor([_match_names(names[g], positions[h], size) for g, h in pairs], device=device)
         tries = default_starts(size) if starts is None else starts
-        with torch.autocast(device.type, enabled=False):  # the search compares sums of its matrix products
+        with without_autocast(device):  # the search compares sums of its matrix products
             cost, best = refine(problems, bound, torch.stack([by_name, branch], dim=1), costs, tries, seed)
         unproven = problems.is_less(torch.arange(len(block), device=device), bound, cost)
         lower[block], upper[block] = torch.where(unproven, bound, cost).cpu(), cost.cpu()
