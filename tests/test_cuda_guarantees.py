@@ -11,7 +11,8 @@ import torch
 
 import g2n2_ext as ext
 from g2n2_ext.bench.machine import PRECISIONS, use_precision
-from g2n2_ext.bench.measure import capture, free_memory, relative_error
+from g2n2_ext.bench.measure import capture, relative_error
+from g2n2_ext.memory import free_memory
 
 WIDTH, HIDDEN = 16, 32
 SIZES = (40, 1, 0, 17, 5)

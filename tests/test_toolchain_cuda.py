@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from g2n2_ext import PairLayout, nn
-from g2n2_ext.bench.measure import capture, free_memory, relative_error
+from g2n2_ext.bench.measure import capture, relative_error
+from g2n2_ext.memory import free_memory
 from tests.subjects import (
     MODELS,
     Batch,

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from g2n2_ext.bench.measure import Step, Timing, capture, free_memory, peak_memory, relative_error, time_step
+from g2n2_ext.bench.measure import Step, Timing, capture, peak_memory, relative_error, time_step
 from g2n2_ext.bench.tolerance import Yardstick
+from g2n2_ext.memory import free_memory
 
 MODES = ("eager", "replay")  # ordinary calls, and replays of a CUDA graph
 SLOW_CALL, FAR_BEHIND = 0.3, 2.0  # seconds; times as slow
