@@ -1,6 +1,9 @@
 """How setup.py finds nvcc, and reads TORCH_CUDA_ARCH_LIST and MAX_JOBS."""
 
 import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -80,3 +83,36 @@ def test_max_jobs_limits_ninja(build, monkeypatch):
     assert "-j" not in build.ninja_command("build")
     monkeypatch.setenv("MAX_JOBS", "1")
     assert build.ninja_command("build")[-2:] == ["-j", "1"]
+
+
+OPENMP_SOURCE = """
+extern "C" __attribute__((visibility("default"))) int count() {
+  int total = 0;
+#pragma omp parallel for reduction(+ : total)
+  for (int i = 0; i < 100; ++i) total += 1;
+  return total;
+}
+"""
+CUDA_SOURCE = "__global__ void kernel() {}\nvoid launch() { kernel<<<1, 1>>>(); }\n"
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_a_module_with_openmp_and_cuda_loads_whichever_compiler_built_it(build, monkeypatch, tmp_path, compiler):
+    from setuptools import Distribution, Extension
+
+    if not (shutil.which(compiler) and shutil.which("nvcc")):
+        pytest.skip(f"needs {compiler} and nvcc")
+    (tmp_path / "cuda").mkdir()
+    (tmp_path / "count.cpp").write_text(OPENMP_SOURCE)
+    (tmp_path / "cuda" / "kernel.cu").write_text(CUDA_SOURCE)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    for name, value in ("CSRC", tmp_path), ("CXX", [compiler]):
+        monkeypatch.setitem(build.find_nvcc.__globals__, name, value)
+    extension = Extension("toy", sources=[])
+    command = build.NinjaBuild(Distribution({"ext_modules": [extension]}))
+    command.build_temp = command.build_lib = str(tmp_path / "build")
+    command.ensure_finalized()
+    command.build_extension(extension)
+    assert (tmp_path / "build" / "kernel.cuda.o").exists()
+    load = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).count())"  # elsewhere, as torch has an OpenMP of its own
+    assert subprocess.check_output([sys.executable, "-c", load, command.get_ext_fullpath("toy")], text=True) == "100\n"
