@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from g2n2_ext.data import read_tu
-from g2n2_ext.train.checkpoint import FORMAT, Checkpoint
+from g2n2_ext.train.checkpoint import FORMAT, VERSION, Checkpoint
 from g2n2_ext.train.checkpoint_file import save_checkpoint
 from g2n2_ext.train.folder import earlier_checkpoints
 from g2n2_ext.train.loop import Observer
@@ -16,19 +16,27 @@ from g2n2_ext.train.run import train_run
 from g2n2_ext.train.settings import Settings
 from tests.graph_sets import random_graphs
 
-# A one-epoch run in format version 1, its data, and what it predicted then. These files must never be made anew.
-VERSION_1 = Path(__file__).parent / "version_1"
+# Each folder has a one-epoch run in that format version, and what it predicted then. The first also holds their data.
+# These files must never be made anew.
+STORED = Path(__file__).parent
+VERSION_1 = STORED / "version_1"
+every_version = pytest.mark.parametrize("version", range(1, VERSION + 1))
 
 
-def test_version_1_predicts_as_it_did(device):
-    lines = (VERSION_1 / "predictions.csv").read_text().splitlines()[1:]
+@every_version
+def test_a_stored_checkpoint_predicts_as_it_did(version, device):
+    folder = STORED / f"version_{version}"
+    assert torch.load(folder / "model.pt", weights_only=True)["version"] == version
+    lines = (folder / "predictions.csv").read_text().splitlines()[1:]
     expected = torch.tensor([[float(value) for value in line.split(",")[1:]] for line in lines], dtype=torch.float64)
-    found = predict(Checkpoint.load(VERSION_1 / "model.pt"), read_tu(VERSION_1), device).values
+    found = predict(Checkpoint.load(folder / "model.pt"), read_tu(VERSION_1), device).values
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-5)
 
 
-def test_version_1_resumes(tmp_path, device):
-    earlier = Checkpoint.load(shutil.copy(VERSION_1 / "model.pt", tmp_path))
+@every_version
+def test_a_stored_checkpoint_resumes(version, tmp_path, device):
+    earlier = Checkpoint.load(shutil.copy(STORED / f"version_{version}" / "model.pt", tmp_path))
+    assert earlier.settings.rotate_validation == (version > 1)
     settings = replace(earlier.settings, epochs=2)
     first, second = train_run(read_tu(VERSION_1), settings, tmp_path, Ranks(device), resume=True)["history"]
     assert first == earlier.history[0] and second["train_loss"] < first["train_loss"]
