@@ -206,6 +206,7 @@ class PairLayout:
 
     def pair_nodes(self) -> Tensor:
         """`[2, P]`, the nodes i and j of each row. Spare rows give node 0."""
+        check_layout(self)
         source = self.source.long()
         target = torch.arange(self.num_pairs, device=self.device) - (self.diagonal[source] - source)
         return torch.stack([self.mask_pairs(source), self.mask_pairs(target)])
@@ -240,6 +241,7 @@ class PairLayout:
 
     def dense_rows(self) -> Tensor:
         """`[P]`, each row's place in a flattened `[B, max_size, max_size]`. Spare rows give places that exist."""
+        check_layout(self)
         keep = self.ptr.is_cpu and not self.padded and are_ordinary((self.ptr,))  # a GPU may be capturing a graph
         if keep and self._dense_rows is not None:
             return self._dense_rows

@@ -1,6 +1,5 @@
 """GNOME: a learned graph distance, the cheapest matching between two graphs' node embeddings."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from g2n2_ext.forks import use_one_thread_if_forked
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.nn.g2n2 import G2N2
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
+from g2n2_ext.precision import cast_features, weight_dtype
 
 
 class GINEncoder(nn.Module):
@@ -39,8 +39,9 @@ class GINEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor | None, *, layout: PairLayout) -> Tensor:
-        edges = (edge_index,) if edge_attr is None else (edge_index, edge_attr)
-        outputs = [self.lift(x)]
+        dtype = weight_dtype(self.lift.modules())  # FSDP does not cast the tensors inside a PyG batch
+        edges = (edge_index,) if edge_attr is None else (edge_index, cast_features(edge_attr, dtype))
+        outputs = [self.lift(cast_features(x, dtype))]
         for conv in self.convs:
             outputs.append(outputs[-1] + conv(outputs[-1], *edges))
         return self.head(torch.cat(outputs, dim=1))
@@ -105,7 +106,7 @@ class GNOME(nn.Module):
         layout = PairLayout.from_sizes([graphs.num_nodes], device) if ptr is None else PairLayout.from_ptr(ptr)
         x = graphs.x
         if x is None:
-            x = torch.ones(layout.num_nodes, self.in_channels, device=device, dtype=self._weight_dtype())
+            x = torch.ones(layout.num_nodes, self.in_channels, device=device, dtype=weight_dtype(self.modules()))
         layout.check_nodes("x", x)
         if x.shape[1] != self.in_channels:
             raise ValueError(f"x has {x.shape[1]} channels, but the model has in_channels={self.in_channels}")
@@ -113,12 +114,6 @@ class GNOME(nn.Module):
         if self.edge_dim and edge_attr is None:
             raise ValueError(f"the model has edge_dim={self.edge_dim}, but the graphs have no edge_attr")
         return self.encoder(x, graphs.edge_index, edge_attr, layout=layout), layout
-
-    def _weight_dtype(self) -> torch.dtype:
-        """A replica of `DataParallel` holds its weights as plain tensors, and an encoder may have none."""
-        weights = itertools.chain(self.parameters(), (getattr(part, "weight", None) for part in self.modules()))
-        floats = (weight.dtype for weight in weights if isinstance(weight, Tensor) and weight.is_floating_point())
-        return next(floats, torch.get_default_dtype())
 
     def forward(self, first: Any, second: Any) -> Tensor:
         """`[B]`, graph b of one batch against graph b of the other."""

@@ -15,6 +15,7 @@ from g2n2_ext.nn.fusion import check_widths
 from g2n2_ext.ops.activation import gelu
 from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
+from g2n2_ext.precision import cast_features, weight_dtype
 from g2n2_ext.torch_internals import assert_async, submodules
 
 LEVELS = ("graph", "node", "edge", "pair")
@@ -157,6 +158,7 @@ class PairModel(nn.Module):
         if layout is None:
             layout = _find_layout(x if x is not None else pos, edge_index, batch, batch_size)
         dtype = self._feature_dtype()
+        x = cast_features(x, dtype)  # FSDP casts a call's tensors, but not those inside a PyG batch
         pairs = to_pairs(edge_index, layout, edge_attr, dtype=dtype, check=check)
         if pairs.shape[1] - 2 != self.edge_dim:
             raise ValueError(f"edge_attr has {pairs.shape[1] - 2} channels, but edge_dim is {self.edge_dim}")
@@ -173,13 +175,9 @@ class PairModel(nn.Module):
         return self.from_pairs(x, pairs, layout, pos, edge_rows)
 
     def _feature_dtype(self) -> torch.dtype:
-        """That of the read-out's weight as this call sees it. `parameters()` would not do: a replica of DataParallel
-        has none, and under FSDP a layer's keep their stored dtype until the layer runs."""
+        """That of the read-out's weight. Under FSDP a layer's weights keep their stored dtype until the layer runs."""
         readout = self.readout if self.level in ("graph", "node") else self.pair_readouts[0]
-        for module in [readout] if type(readout) is nn.Linear else [*readout.modules(), *self.modules()]:
-            if isinstance(weight := getattr(module, "weight", None), Tensor) and weight.is_floating_point():
-                return weight.dtype
-        return torch.get_default_dtype()
+        return weight_dtype([readout] if type(readout) is nn.Linear else [*readout.modules(), *self.modules()])
 
     def from_pairs(
         self,

@@ -114,6 +114,15 @@ def test_a_changed_layout_is_refused_in_either_pass(field, spoil, backend):
                 out.sum().backward()
 
 
+def test_a_changed_layout_refuses_to_index():
+    layout = PairLayout.from_sizes([2, 3])
+    dense = layout.to_dense(torch.ones(13, 1))
+    add_in_place(layout, "diagonal")
+    for call in (layout.pair_nodes, partial(layout.to_dense, torch.ones(13, 1)), partial(layout.from_dense, dense)):
+        with pytest.raises(ValueError, match="^the layout's tensors were changed"):
+            call()
+
+
 def test_a_layout_changed_behind_torchs_back_is_refused_on_a_cpu():
     layout = PairLayout.from_sizes([2, 3])
     layout.pair_ptr.numpy()[1:] += 100_000
