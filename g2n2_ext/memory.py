@@ -4,7 +4,6 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
 
 SMALL = 2**26  # bytes that are not worth asking the system about
@@ -22,6 +21,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # here, because importing the package loads no library but torch
+
     room = [psutil.virtual_memory().available, *_room_in_cgroups()]
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         room.append(limit - psutil.Process().memory_info().vms)
