@@ -240,6 +240,14 @@ def test_widths_past_one_panel(kernels):
     check_linear(kernels, batch, 300, 270, 530, relu=True)
 
 
+@pytest.mark.parametrize("sizes", [[1], [5], [3, 0, 17, 2], [48]], ids=str)
+@pytest.mark.parametrize("widths", [(37, 41, 50), (64, 32, 32), (3, 5, 4400), (1, 1, 2**16)], ids=str)
+@pytest.mark.parametrize("count", [1, 3])
+def test_few_nodes_meet_a_large_aggregation_weight(kernels, sizes, widths, count, threads):
+    threads(count)
+    check_aggregate(kernels, Batch(sizes, spare=len(sizes) > 1), *widths)
+
+
 def test_gelu_over_its_whole_range(kernels):
     points = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, 1e30, -1e-20, 1e-20, 100, -100])])
     count, rows = len(points), torch.ones(1, 1)

@@ -126,6 +126,64 @@ class NodeGradient {
 };
 
 constexpr Index BLOCK_NODES = 48;  // that share one pass over the weight
+constexpr Index PIECE_ROWS = 64;   // of the weight, which stay in cache for all their uses
+
+// With one block of nodes and a weight that outgrows the nearest caches, the time goes to moving the weight. Then the
+// threads share its rows, and each row is read once.
+bool is_bound_by_weight(const Operands& operands, Index E) {
+  const Index nodes = operands.batch.real_nodes();
+  return 0 < nodes && nodes <= BLOCK_NODES && operands.C * operands.D * E >= 64 << 10;
+}
+
+void aggregate_by_weight_rows(Scratch& scratch, const Operands& operands, Index threads, ConstMatrix weight, Real* out,
+                              Index E) {
+  const Batch& batch = operands.batch;
+  const Index N = batch.real_nodes(), rows = operands.C * operands.D;
+  const Matrix mixed = take_matrix(scratch, N, rows);
+  Index made = 0;
+  Real* const* sums = per_thread(scratch, threads, [&] { return made++ ? scratch.take<Real>(N * E) : out; });
+  const Mixer* mixers = take_mixers(scratch, operands, threads);
+  in_parallel(threads, [&](Team team) {
+    Mixer mixer = mixers[team.rank];
+    const Matrix sum{sums[team.rank], E};
+    for_each_node(batch, operands.nodes(team), [&](const NodeRow& row) { mixer.mix(row, mixed[row.node]); });
+    team.wait();
+    const Range part = team.share(rows, LINE);
+    gemm(N, E, part.size(), mixed.from(0, part.begin), weight.from(part.begin), sum);
+    team.zero_spare(out, N, batch.nodes, E);
+    team.sum(N * E, [&](Index rank) { return sums[rank]; });
+  });
+}
+
+void aggregate_backward_by_weight_rows(Scratch& scratch, const Operands& operands, Index threads, ConstMatrix grad,
+                                       const Real* added, ConstMatrix weight, Real* grad_pairs,
+                                       const NodeGradient& gradient, Matrix grad_weight, Index E) {
+  const Batch& batch = operands.batch;
+  const Index N = batch.real_nodes(), rows = operands.C * operands.D;
+  const Matrix mixed = take_matrix(scratch, N, rows);  // first its value, then its gradient
+  const Matrix* pieces = per_thread(scratch, threads, [&] { return take_matrix(scratch, E, PIECE_ROWS); });
+  const Mixer* mixers = take_mixers(scratch, operands, threads);
+  in_parallel(threads, [&](Team team) {
+    Mixer mixer = mixers[team.rank];
+    const Range nodes = operands.nodes(team);
+    for_each_node(batch, nodes, [&](const NodeRow& row) { mixer.mix(row, mixed[row.node]); });
+    team.wait();
+    for_each_piece(team.share(rows, LINE), PIECE_ROWS, LINE, [&](Range piece) {
+      const Matrix columns = mixed.from(0, piece.begin);
+      const Upcoming its_weights{weight[piece.begin], piece.size() * E};
+      gemm(piece.size(), E, N, transposed(columns), grad, grad_weight.from(piece.begin), {{}, its_weights});
+      transpose(piece.size(), E, weight.from(piece.begin), pieces[team.rank]);
+      gemm(N, piece.size(), E, grad, pieces[team.rank], columns);
+    });
+    team.wait();
+    for_each_node(batch, nodes, [&](const NodeRow& row) {
+      mixer.grad_pairs(row, mixed[row.node], added, grad_pairs);
+      gradient.add(team, mixer, nodes, row, mixed[row.node]);
+    });
+    team.zero_spare(grad_pairs, batch.real_pairs(), batch.pairs, operands.C);
+  });
+  gradient.finish(threads);
+}
 
 }  // namespace
 
@@ -178,6 +236,7 @@ void aggregate(Batch batch, const Real* pairs, const Real* x, const Real* weight
   const Operands operands{batch, pairs, x, C, D};
   const double node_cost = C * D * ceil_div(E, LANES);
   const Index threads = operands.threads(node_cost), block_nodes = least(BLOCK_NODES, batch.real_nodes());
+  if (is_bound_by_weight(operands, E)) return aggregate_by_weight_rows(scratch, operands, threads, {weight, E}, out, E);
   const Matrix* blocks = per_thread(scratch, threads, [&] { return take_matrix(scratch, block_nodes, C * D); });
   const Mixer* mixers = take_mixers(scratch, operands, threads);
   in_parallel(threads, [&](Team team) {
@@ -202,13 +261,16 @@ void aggregate_backward(Batch batch, const Real* grad, const Real* added, const 
   const double node_cost = C * D * ceil_div(E, LANES);
   const Index threads = operands.threads(node_cost), block_nodes = least(BLOCK_NODES, batch.real_nodes());
   const NodeGradient gradient(scratch, operands, threads, grad_x);
+  expect_output(grad_pairs, batch.pairs * C), expect_output(grad_weight, C * D * E);
+  if (is_bound_by_weight(operands, E))
+    return aggregate_backward_by_weight_rows(scratch, operands, threads, {grad, E}, added, {weight, E}, grad_pairs,
+                                             gradient, {grad_weight, E}, E);
   const Matrix weight_transposed = take_matrix(scratch, E, C * D);
   Index made = 0;
   const Worker* workers = per_thread(scratch, threads, [&] {
     Real* sum = made++ ? scratch.take<Real>(C * D * E) : grad_weight;
     return Worker{take_matrix(scratch, block_nodes, C * D), {sum, E}};
   });
-  expect_output(grad_pairs, batch.pairs * C), expect_output(grad_weight, C * D * E);
 
   const Mixer* mixers = take_mixers(scratch, operands, threads);
   in_parallel(threads, [&](Team team) {
