@@ -149,7 +149,7 @@ def text_macro(name: str, text: str) -> str:
 
 
 class NinjaBuild(build_ext):
-    """csrc/*.cpp is compiled once, csrc/cpu/ once per instruction set, and csrc/cuda/*.cu by nvcc."""
+    """Bindings and csrc/cpu/edit/ are compiled once, other CPU code per instruction set, and csrc/cuda/ by nvcc."""
 
     def build_extension(self, extension: Extension) -> None:
         has_openmp = not probe([*CXX, "-fopenmp"], "probe.cpp", "#include <omp.h>\nint main() { omp_get_wtime(); }\n")
@@ -159,7 +159,7 @@ class NinjaBuild(build_ext):
         if platform.machine().lower() in ("x86_64", "amd64"):
             instruction_sets |= X86_FLAGS
             cxx.append("-DG2N2_X86")
-        jobs = []
+        jobs = [(source, "edit", cxx) for source in sorted(CSRC.glob("cpu/edit/*.cpp"))]
         for isa, flags in instruction_sets.items():
             solver = [*cxx, *flags, f"-DG2N2_ISA={isa}"]
             jobs += [(source, isa, solver) for source in sorted(CSRC.glob("cpu/assignment/*.cpp"))]

@@ -151,6 +151,8 @@ struct MatchingGradient {
 G2N2_DECLARE_PER_ISA(
     // Returns whether any problem failed.
     bool solve_assignments(const AssignmentBatch& batch, int threads);
+    // One square problem: each column's row, and prices at which that row finds it cheapest. False if infeasible.
+    bool solve_with_prices(const double* cost, int size, int* row_of, double* prices);
     void matching_forward(const Matching& matching, void* distances, int threads);
     void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads);)
 

@@ -1,4 +1,4 @@
-// Each file under cpu/ is compiled once per instruction set, into the namespace g2n2::G2N2_ISA.
+// Vector code under cpu/ is compiled once per instruction set, into the namespace g2n2::G2N2_ISA.
 #pragma once
 
 namespace g2n2 {

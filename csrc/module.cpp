@@ -8,6 +8,7 @@ namespace py = pybind11;
 void bind_layout(py::module_& module);
 void bind_pairs(py::module_& module);
 void bind_assignment(py::module_& module);
+void bind_edit(py::module_& module);
 
 namespace {
 
@@ -44,4 +45,5 @@ PYBIND11_MODULE(_C, module) {
   bind_layout(module);
   bind_pairs(module);
   bind_assignment(module);
+  bind_edit(module);
 }

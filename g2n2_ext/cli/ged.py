@@ -3,17 +3,28 @@
 import json
 import math
 import random
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from g2n2_ext.cli.ged_options import (
+    AsJson,
+    Cost,
+    Device,
+    EdgeLabels,
+    NodeLabels,
+    Seed,
+    Substitution,
+    label_key,
+    read_costs,
+)
 from g2n2_ext.cli.graph_input import (
     SOURCES,
     Comments,
-    EdgeLabel,
+    Directed,
     Header,
-    NodeLabel,
     Separator,
     Undirected,
     note_unused_attributes,
@@ -23,18 +34,23 @@ from g2n2_ext.files import claim_output, save_figure
 from g2n2_ext.text import printable
 
 if TYPE_CHECKING:
+    import networkx as nx
+
     from g2n2_ext.data.collection import Collection
     from g2n2_ext.data.labels import Vocabulary
-    from g2n2_ext.ged import Edit
+    from g2n2_ext.ged import Edit, EditNeighbors, Neighbors
 
-app = typer.Typer(no_args_is_help=True, help="Graph edit distance: compare graphs, learn a distance, search with it.")
+app = typer.Typer(
+    no_args_is_help=True, help="Graph edit distance: compare graphs, search a collection, learn a distance."
+)
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 LABELLING_STARTS = 16  # enough for training targets
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
-Seed = Annotated[int, typer.Option(help="The same seed gives the same result.", min=0, max=2**63 - 1)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Cost = Annotated[float, typer.Option(help="inf forbids it.", rich_help_panel="Costs")]
+DEFAULT_MODEL = Path("gnome.pt")
+COMPARE_SECONDS = 5
+MOST_COMPARE_VARIABLES = 2**22  # which two molecules of 750 atoms have
+
+Answerer = Callable[["nx.Graph"], tuple[dict[str, Any], int]]  # a query's answer, and how many graphs were matched
 
 
 @app.command()
@@ -42,73 +58,96 @@ def compare(
     context: typer.Context,
     first: Annotated[Path, typer.Argument(help=f"One graph. {SOURCES}")],
     second: Annotated[Path, typer.Argument(help="The graph to turn it into.")],
-    node_label: NodeLabel = None,
-    edge_label: EdgeLabel = None,
+    node_label: NodeLabels = None,
+    edge_label: EdgeLabels = None,
     draw: Annotated[Path | None, typer.Option(help="Draw the matching into this .png, .svg or .pdf.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --draw.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Search until the distance is proven.")] = False,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(help="Seconds for the proof; 0 gives quick bounds.", show_default=f"{COMPARE_SECONDS}", min=0),
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="Only decide if the distance is at most this.", min=0)] = None,
     starts: Annotated[int | None, typer.Option(help="Starts of the search.", show_default="8 to 128", min=0)] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     as_json: AsJson = False,
     node_insert: Cost = 1,
     node_delete: Cost = 1,
-    node_substitute: Cost = 1,
+    node_substitute: Substitution = "1",
     edge_insert: Cost = 1,
     edge_delete: Cost = 1,
-    edge_substitute: Cost = 1,
+    edge_substitute: Substitution = "1",
+    directed: Directed = False,
     undirected: Undirected = False,
     header: Header = None,
     separator: Separator = None,
     comments: Comments = True,
 ) -> None:
-    """Bound the edit distance between two graphs, and list the edits. Needs no training."""
+    """Find the edit distance between two graphs, and list the edits. Needs no training."""
     from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.devices import choose_device
-    from g2n2_ext.ged import EditCosts, edit_distance, edit_path
+    from g2n2_ext.ged import Interrupted, edit_distance, edit_path
 
     if draw and draw.suffix.lower() not in PICTURE_SUFFIXES:
         raise ValueError(f"--draw needs a name that ends in {', '.join(PICTURE_SUFFIXES)}, not {draw}")
-    costs = EditCosts(node_insert, node_delete, node_substitute, edge_insert, edge_delete, edge_substitute)
-    vocabularies = Vocabulary(node_label), Vocabulary(edge_label)
+    costs, labels = read_costs(context), (label_key(node_label), label_key(edge_label))
+    vocabularies = Vocabulary(labels[0]), Vocabulary(labels[1])
     sides = [_read(context, [source], *vocabularies) for source in (first, second)]
     for source, side in zip((first, second), sides, strict=True):
         if len(side.graphs) > 1:
             raise ValueError(f"{source} holds {len(side.graphs):,} graphs, but one is needed, such as {side.names[0]}")
     g, h = (side.graphs[0] for side in sides)
-    note_unused_attributes([g, h], node_label, edge_label)
+    _check_directions([first, second], [g, h])
+    note_unused_attributes([g, h], *labels)
     context.with_resource(claim_output(draw, overwrite))
-    result = edit_distance(
-        [g], [h], node_label, edge_label, costs, starts=starts, seed=seed, device=choose_device(device)
-    )
+    if time_limit is None:
+        time_limit = math.inf if exact else COMPARE_SECONDS if _is_worth_a_search(g, h) else 0
+    effort: dict[str, Any] = {"time_limit": time_limit, "threshold": threshold, "starts": starts, "seed": seed}
+    try:
+        result, stopped = edit_distance([g], [h], *labels, costs, device=choose_device(device), **effort), False
+    except Interrupted as interrupt:
+        result, stopped = interrupt.result, True
+        if len(result.mappings[0]) < len(g):
+            raise
     lower, upper, mapping = result.lower.item(), result.upper.item(), result.mappings[0]
-    edits = edit_path(g, h, mapping, node_label, edge_label, costs)
+    edits = edit_path(g, h, mapping, *labels, costs)
+    within = None if threshold is None or lower <= threshold < upper else upper <= threshold
     if as_json:
-        listed = [edit._asdict() for edit in edits]
-        _print_json({"lower": lower, "upper": upper, "mapping": list(mapping.items()), "edits": listed})
+        answer = {"lower": lower, "upper": upper} | ({} if threshold is None else {"within_threshold": within})
+        _print_json(answer | {"mapping": list(mapping.items()), "edits": [edit._asdict() for edit in edits]})
     else:
         for path, graph in (first, g), (second, h):
             print(f"{printable(path)}: {len(graph):,} nodes, {graph.number_of_edges():,} edges")
         print(f"edit distance: {_bounds(lower, upper)}")
+        if threshold is not None:
+            print(f"at most {threshold:.15g}: {'undecided' if within is None else 'yes' if within else 'no'}")
         matched = [f"{printable(node)} → {printable(image)}" for node, image in mapping.items() if image is not None]
         print(f"matching: {', '.join(matched) or 'empty'}")
         print("edits (insertions use the second graph's names):" if edits else "no edits are needed")
         for edit in edits:
-            print(f"  {_describe(edit)}")
+            print(f"  {_describe(edit, g.is_directed())}")
+    if stopped:
+        raise KeyboardInterrupt
+    if lower < upper and within is None:
+        typer.echo("note: --exact searches until the distance is proven, and --time-limit for a given time", err=True)
     if draw:
         from g2n2_ext.ged.drawing import draw_matching
 
-        save_figure(draw_matching(g, h, mapping, edits, node_label, edge_label, (first.name, second.name)), draw)
+        save_figure(draw_matching(g, h, mapping, edits, *labels, (first.name, second.name)), draw)
 
 
 @app.command()
 def train(
     context: typer.Context,
     files: Annotated[list[Path] | None, typer.Argument(help=SOURCES, show_default="generated graphs")] = None,
-    out: Annotated[Path, typer.Option(help="The model's file.")] = Path("gnome.pt"),
+    out: Annotated[Path, typer.Option(help="The model's file.")] = DEFAULT_MODEL,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out.")] = False,
-    node_label: NodeLabel = None,
-    edge_label: EdgeLabel = None,
+    node_label: NodeLabels = None,
+    edge_label: EdgeLabels = None,
     graphs: Annotated[int, typer.Option(help="Use at most this many graphs.", min=3, max=16_384)] = 400,
+    exact: Annotated[bool, typer.Option("--exact", help="Prove each distance that is learned and scored.")] = False,
+    time_limit: Annotated[float | None, typer.Option(help="Seconds for each proof; implies --exact.", min=0)] = None,
     steps: Annotated[int, typer.Option(help="Training steps, each on all pairs of 64 graphs.", min=1)] = 1500,
     encoder: Annotated[str, typer.Option(help="gin or g2n2.")] = "gin",
     norm: Annotated[int, typer.Option(help="1 or 2: the norm of the matching costs.", min=1, max=2)] = 1,
@@ -125,24 +164,25 @@ def train(
     from g2n2_ext.data.labels import Vocabulary
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import LearnedDistance
-    from g2n2_ext.ged.bounds import MAX_SIZE
     from g2n2_ext.ged.generate import training_graphs
-    from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_distances, save_model, score
+    from g2n2_ext.ged.pairs import MAX_SIZE
+    from g2n2_ext.train.gnome import GnomeSettings, GnomeTrainer, all_bounds, save_model, score
 
     context.with_resource(claim_output(out, overwrite))
-    if edge_label is not None and not files:
-        raise ValueError("generated graphs have no edge labels; name files to train on")
+    node_key, edge_key = label_key(node_label), label_key(edge_label)
+    if not files and (edge_key is not None or isinstance(node_key, list)):
+        raise ValueError("generated graphs have one node label and no edge labels; name files to train on")
     where, rng = choose_device(device), random.Random(seed)
     if files:
-        names, everything, _ = _read(context, files, Vocabulary(node_label), Vocabulary(edge_label))
-        note_unused_attributes(everything, node_label, edge_label)
+        names, everything, _ = _read(context, files, Vocabulary(node_key), Vocabulary(edge_key))
+        note_unused_attributes(everything, node_key, edge_key)
     else:
-        everything = training_graphs(graphs, rng, node_label)
+        everything = training_graphs(graphs, rng, node_key)
         names = [f"generated graph {number}" for number in range(1, len(everything) + 1)]
     if len(everything) < 3:
         raise ValueError(f"training needs at least 3 graphs, not {len(everything)}")
     torch.manual_seed(seed)
-    model = LearnedDistance.for_graphs(everything, node_label, edge_label, encoder=encoder, p=norm).to(where)
+    model = LearnedDistance.for_graphs(everything, node_key, edge_key, encoder=encoder, p=norm).to(where)
     picked = rng.sample(range(len(everything)), min(graphs, len(everything)))
     chosen = [everything[position] for position in picked]
     for position in picked:
@@ -152,15 +192,20 @@ def train(
     held = max(1, len(chosen) // 10)
     print(f"{len(chosen):,} of {len(everything):,} {'given' if files else 'generated'} graphs; {held:,} are held out")
 
-    distances = all_distances(
+    lower, distances = all_bounds(
         chosen,
         lambda done, pairs: print(f"edit distances {done:,}/{pairs:,}", flush=True),
-        node_label=node_label,
-        edge_label=edge_label,
+        node_label=node_key,
+        edge_label=edge_key,
+        exact=exact,
+        time_limit=time_limit,
         starts=LABELLING_STARTS,
         seed=seed,
         device=where,
     )
+    pairs, unproven = math.comb(len(chosen), 2), int((lower < distances).sum()) // 2
+    rest = "; the rest are upper bounds, which --exact proves" if unproven else ""
+    print(f"{pairs - unproven:,} of {pairs:,} distances are proven{rest}")
     settings = GnomeSettings(steps=steps, swap_rare_labels=True, seed=seed)
     trainer = GnomeTrainer(model, chosen[held:], distances[held:, held:], settings)
     trainer.run(lambda step, error: print(f"step {step:,}/{steps:,}  training RMSE {error:.3f}", flush=True))
@@ -176,56 +221,128 @@ def search(
     context: typer.Context,
     query: Annotated[Path, typer.Argument(help=f"One or more query graphs. {SOURCES}")],
     collection: Annotated[list[Path], typer.Argument(help="The graphs to search, named in the same way.")],
-    model: Annotated[Path, typer.Option(help="From `g2n2 ged train`. It knows which labels to use.")] = Path(
-        "gnome.pt"
-    ),
     k: Annotated[int | None, typer.Option("-k", help="How many nearest graphs.", show_default="5", min=1)] = None,
     radius: Annotated[float | None, typer.Option(help="Find all graphs within this distance instead.", min=0)] = None,
-    bounds: Annotated[bool, typer.Option("--bounds", help="Also bound each hit's true edit distance.")] = False,
+    node_label: NodeLabels = None,
+    edge_label: EdgeLabels = None,
+    time_limit: Annotated[float | None, typer.Option(help="Seconds for each graph's proof.", min=0)] = None,
+    model: Annotated[Path | None, typer.Option(help="Use the estimates of this model from `g2n2 ged train`.")] = None,
+    bounds: Annotated[bool, typer.Option("--bounds", help="With --model, bound each hit's edit distance.")] = False,
     device: Device = "cpu",
     as_json: AsJson = False,
+    node_insert: Cost = 1,
+    node_delete: Cost = 1,
+    node_substitute: Substitution = "1",
+    edge_insert: Cost = 1,
+    edge_delete: Cost = 1,
+    edge_substitute: Substitution = "1",
+    directed: Directed = False,
     undirected: Undirected = False,
     header: Header = None,
     separator: Separator = None,
     comments: Comments = True,
 ) -> None:
-    """Find the graphs nearest to a query under a trained model's distance."""
+    """Find the graphs nearest to a query, by their true edit distance or by a trained model's."""
+    from g2n2_ext.ged import EditCosts
+
+    if k is not None and radius is not None:
+        raise ValueError("give -k or --radius, not both")
+    if model is None:
+        if bounds or device != "cpu":
+            raise ValueError("--bounds and --device need a --model; without one, the search is exact and on the CPU")
+        if DEFAULT_MODEL.exists():
+            typer.echo(f"note: searching by the true distance; --model {DEFAULT_MODEL} uses that model", err=True)
+        queries, library, answer_to = _exact_search(context, query, collection, k or 5, radius, time_limit)
+    else:
+        if node_label or edge_label or time_limit is not None or read_costs(context) != EditCosts():
+            raise ValueError("a --model has its own labels and costs, and no --time-limit: leave those out, or --model")
+        queries, library, answer_to = _learned_search(context, query, collection, k or 5, radius, model)
+    answers = []
+    try:
+        for name, graph in zip(queries.names, queries.graphs, strict=True):
+            answer, matched = answer_to(graph)
+            answers.append({"query": name} | answer)
+            if not as_json:
+                _print_answer(answers[-1], matched, len(library.graphs))
+    finally:  # Ctrl-C keeps the queries that are done.
+        if as_json and answers:
+            _print_json(answers)
+
+
+def _exact_search(
+    context: typer.Context, query: Path, collection: list[Path], k: int, radius: float | None, seconds: float | None
+) -> tuple["Collection", "Collection", Answerer]:
+    from g2n2_ext.data.labels import Vocabulary
+    from g2n2_ext.ged import EditIndex
+
+    costs, labels = (
+        read_costs(context),
+        (label_key(context.params["node_label"]), label_key(context.params["edge_label"])),
+    )
+    vocabularies = Vocabulary(labels[0]), Vocabulary(labels[1])
+    queries, library = (_read(context, sources, *vocabularies) for sources in ([query], collection))
+    _check_directions(queries.names + library.names, queries.graphs + library.graphs)
+    note_unused_attributes(queries.graphs + library.graphs, *labels)
+    index = EditIndex(library.graphs, *labels, costs, names=library.names)
+
+    def answer_to(graph: "nx.Graph") -> tuple[dict[str, Any], int]:
+        if radius is None:
+            found = index.nearest(graph, k, time_limit=seconds)
+        else:
+            found = index.within(graph, radius, time_limit=seconds)
+        undecided = [library.names[position] for position in found.undecided.tolist()]
+        return {"hits": _hits(library, found), "undecided": undecided}, found.matched
+
+    return queries, library, answer_to
+
+
+def _learned_search(
+    context: typer.Context, query: Path, collection: list[Path], k: int, radius: float | None, model: Path
+) -> tuple["Collection", "Collection", Answerer]:
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import GraphIndex, edit_distance
     from g2n2_ext.train.gnome import load_model
 
-    if k is not None and radius is not None:
-        raise ValueError("give -k or --radius, not both")
     if not model.exists():
-        raise ValueError(f"{model} does not exist; name a --model, or make one with `g2n2 ged train`")
-    where = choose_device(device)
+        raise ValueError(f"{model} does not exist; make a model with `g2n2 ged train`, or leave out --model")
+    where = choose_device(context.params["device"])
     learned = load_model(model).to(where)
     labels = learned.nodes.key, learned.edges.key
     queries, library = (_read(context, sources, learned.nodes, learned.edges) for sources in ([query], collection))
-    note_unused_attributes(queries.graphs + library.graphs, *labels, command="`g2n2 ged train` ")
-    learned.check_sizes(queries.names + library.names, list(map(len, queries.graphs + library.graphs)))
-    index, answers = GraphIndex(learned, library.graphs), []
-    for name, graph in zip(queries.names, queries.graphs, strict=True):
-        found = index.nearest(graph, k or 5) if radius is None else index.within(graph, radius)
-        hits: list[dict[str, Any]] = [
-            {"graph": library.names[position], "distance": distance}
-            for position, distance in zip(found.indices.tolist(), found.distances.tolist(), strict=True)
-        ]
-        if bounds:
+    names, graphs = queries.names + library.names, queries.graphs + library.graphs
+    for name, graph in zip(names, graphs, strict=True):
+        if graph.is_directed():
+            raise ValueError(f"{name} is a directed graph, which a model cannot take; add --undirected")
+    note_unused_attributes(graphs, *labels, command="`g2n2 ged train` ")
+    learned.check_sizes(names, list(map(len, graphs)))
+    index = GraphIndex(learned, library.graphs)
+
+    def answer_to(graph: "nx.Graph") -> tuple[dict[str, Any], int]:
+        found = index.nearest(graph, k) if radius is None else index.within(graph, radius)
+        hits = _hits(library, found)
+        if context.params["bounds"]:
             others = [library.graphs[position] for position in found.indices.tolist()]
             true = edit_distance([graph] * len(others), others, *labels, device=where)
             for hit, lower, upper in zip(hits, true.lower.tolist(), true.upper.tolist(), strict=True):
                 hit.update(lower=lower, upper=upper)
-        answers.append({"query": name, "hits": hits})
-        if not as_json:
-            print(
-                f"{printable(name)}: {len(hits):,} found; {found.matched:,} of {len(index):,} graphs needed a matching"
-            )
-            for hit in hits:
-                checked = f"  (edit distance {_bounds(hit['lower'], hit['upper'])})" if bounds else ""
-                print(f"  {hit['distance']:7.3f}  {printable(hit['graph'])}{checked}")
-    if as_json:
-        _print_json(answers)
+        return {"hits": hits}, found.matched
+
+    return queries, library, answer_to
+
+
+def _hits(library: "Collection", found: "EditNeighbors | Neighbors") -> list[dict[str, Any]]:
+    pairs = zip(found.indices.tolist(), found.distances.tolist(), strict=True)
+    return [{"graph": library.names[position], "distance": distance} for position, distance in pairs]
+
+
+def _print_answer(answer: dict[str, Any], matched: int, total: int) -> None:
+    hits, undecided = answer["hits"], answer.get("undecided", [])
+    print(f"{printable(answer['query'])}: {len(hits):,} found; {matched:,} of {total:,} graphs needed a matching")
+    for hit in hits:
+        checked = f"  (edit distance {_bounds(hit['lower'], hit['upper'])})" if "lower" in hit else ""
+        print(f"  {hit['distance']:7.3f}  {printable(hit['graph'])}{checked}")
+    if undecided:
+        print(f"  undecided at the time limit, and perhaps nearer: {', '.join(map(printable, undecided))}")
 
 
 def _read(context: typer.Context, sources: list[Path], nodes: "Vocabulary", edges: "Vocabulary") -> "Collection":
@@ -235,6 +352,22 @@ def _read(context: typer.Context, sources: list[Path], nodes: "Vocabulary", edge
     for name, graph in zip(found.names, found.graphs, strict=True):
         check_graph(graph, name)
     return found
+
+
+def _check_directions(names: Sequence[object], graphs: Sequence["nx.Graph"]) -> None:
+    from g2n2_ext.ged.packed import are_directed
+
+    try:
+        are_directed([(str(name), graph) for name, graph in zip(names, graphs, strict=True)])
+    except ValueError as error:
+        raise ValueError(f"{error}; add --undirected to drop directions, or --directed for an edge list") from None
+
+
+def _is_worth_a_search(g: "nx.Graph", h: "nx.Graph") -> bool:
+    """Whether a few seconds can get anywhere."""
+    from g2n2_ext.ged.exact import program_variables
+
+    return program_variables(max(len(g), len(h)), 2 * g.size(), 2 * h.size()) <= MOST_COMPARE_VARIABLES
 
 
 def _print_json(content: Any) -> None:
@@ -250,7 +383,11 @@ def _bounds(lower: float, upper: float) -> str:
     return f"{upper:.15g}, proven" if lower == upper else f"at most {upper:.15g}, at least {lower:.15g}"
 
 
-def _describe(edit: "Edit") -> str:
-    target = " – ".join(map(printable, edit.target)) if edit.kind == "edge" else printable(edit.target)
+def _describe(edit: "Edit", directed: bool) -> str:
+    target = (
+        (" → " if directed else " – ").join(map(printable, edit.target))
+        if edit.kind == "edge"
+        else printable(edit.target)
+    )
     labels = " → ".join(printable(label) for label in (edit.old, edit.new) if label is not None)
     return f"{edit.action} {edit.kind} {target}{f' ({labels})' if labels else ''}, cost {edit.cost:.10g}"

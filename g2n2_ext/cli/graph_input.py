@@ -70,7 +70,7 @@ def _twin_names(name: str, graph: Iterable[Hashable]) -> str | None:
     return None
 
 
-def note_unused_attributes(graphs: Sequence, node_label: Hashable, edge_label: Hashable, command: str = "") -> None:
+def note_unused_attributes(graphs: Sequence, node_label: object, edge_label: object, command: str = "") -> None:
     for kind, label in ("node", node_label), ("edge", edge_label):
         if label is not None:
             continue

@@ -1,6 +1,7 @@
 """The graphs that a command's arguments stand for, each with a name, and with labels that compare across formats."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from os import PathLike
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from g2n2_ext.data.graph_files import FORMATS, read_graphs
-from g2n2_ext.data.labels import Vocabulary, edge_labels, node_labels, spelling
+from g2n2_ext.data.labels import Vocabulary, edge_labels, label_attributes, node_labels, read_label, spelling
 
 
 class Collection(NamedTuple):
@@ -43,16 +44,15 @@ def read_collection(
     for vocabulary, check, view in (nodes, node_labels, "nodes"), (edges, edge_labels, "edges"):
         if vocabulary is None or (key := vocabulary.key) is None:
             continue
-        known = {spelling(label): label for label in vocabulary.numbers}
+        given = [value for label in vocabulary.numbers for value in label_attributes(key, label).values()]
+        known, texts = {spelling(value): value for value in given}, {value for value in given if isinstance(value, str)}
         for name, graph in zip(found.names, found.graphs, strict=True):
             check(graph, key, name)
             owners = [data for *_, data in getattr(graph, view)(data=True)]
-            for data in owners:
-                label = str(data[key]) if isinstance(data[key], bool) else data[key]  # to Python, True is 1
-                if not (isinstance(label, str) and label in vocabulary.numbers):
-                    label = known.setdefault(spelling(label), label)
-                data[key] = label
-            vocabulary.encode((data[key] for data in owners), name)
+            for data, part in itertools.product(owners, key if isinstance(key, list) else [key]):
+                value = str(data[part]) if isinstance(data[part], bool) else data[part]  # to Python, True is 1
+                data[part] = value if value in texts else known.setdefault(spelling(value), value)
+            vocabulary.encode((read_label(data, key, {}) for data in owners), name)
     return found
 
 

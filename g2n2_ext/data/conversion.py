@@ -1,13 +1,13 @@
 """From networkx graphs to flat arrays, for k-WL, edit distances and grammars alike."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, count
+from itertools import chain, count, repeat
 from operator import methodcaller
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from g2n2_ext.data.labels import Kind, Vocabulary, declared_defaults, edge_labels, node_labels
+from g2n2_ext.data.labels import Kind, Vocabulary, declared_defaults, edge_labels, node_labels, read_label
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -93,6 +93,6 @@ def _label_numbers(
         arcs = chain.from_iterable(map(methodcaller("values"), graph._adj.values()))
         if graph.is_multigraph():
             arcs = chain.from_iterable(map(methodcaller("values"), arcs))
-        default = declared_defaults(graph, kind).get(key)
-        numbers += vocabulary.encode(map(methodcaller("get", key, default), arcs), name)
+        defaults = declared_defaults(graph, kind)
+        numbers += vocabulary.encode(map(read_label, arcs, repeat(key), repeat(defaults)), name)
     return _array(numbers)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 Kind = Literal["node", "edge"]
+LabelKey = Hashable | list[Hashable]  # an attribute, or a list of them, whose values form a tuple
 
 # A leading zero marks a code, such as 007, which is no number.
 NUMERAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -42,25 +43,42 @@ def declared_defaults(graph: "nx.Graph", kind: Kind) -> Mapping[Hashable, Any]:
     return graph.graph.get(f"{kind}_default", {})
 
 
-def node_labels(graph: "nx.Graph", key: Hashable, name: str) -> dict[Hashable, Hashable]:
+def node_labels(graph: "nx.Graph", key: LabelKey, name: str) -> dict[Hashable, Hashable]:
     """Each node's label, which is None without a `key`. Errors call the graph `name`."""
     return dict(_labels(graph.nodes(data=True), graph, "node", key, name))
 
 
-def edge_labels(graph: "nx.Graph", key: Hashable, name: str) -> dict[Any, Hashable]:
+def edge_labels(graph: "nx.Graph", key: LabelKey, name: str) -> dict[Any, Hashable]:
     """The same for each edge `(u, v)`. Of parallel edges, all are checked and the last is kept."""
     return dict(_labels((((u, v), data) for u, v, data in graph.edges(data=True)), graph, "edge", key, name))
 
 
+def read_label(data: Mapping[Hashable, Any], key: LabelKey, defaults: Mapping[Hashable, Any]) -> Any:
+    """The label among a node's or an edge's attributes. A missing one raises KeyError."""
+    if isinstance(key, list):
+        return tuple(read_label(data, part, defaults) for part in key)
+    return data[key] if key in data else defaults[key]
+
+
+def label_attributes(key: LabelKey, label: Any) -> dict[Hashable, Any]:
+    """The attributes that hold this label."""
+    if isinstance(key, list):
+        return dict(zip(key, label, strict=True))
+    return {} if key is None else {key: label}
+
+
 def _labels(
-    items: Iterable[tuple[Any, dict]], graph: "nx.Graph", kind: Kind, key: Hashable, name: str
+    items: Iterable[tuple[Any, dict]], graph: "nx.Graph", kind: Kind, key: LabelKey, name: str
 ) -> Iterable[tuple[Any, Hashable]]:
     defaults = declared_defaults(graph, kind)
     for item, data in items:
-        if key is not None and key not in data and key not in defaults:
+        try:
+            label = None if key is None else read_label(data, key, defaults)
+        except KeyError as error:
             known = ", ".join(map(repr, data)) or "none"
-            raise ValueError(f"{name}: {kind} {item!r} has no label {key!r} (its attributes: {known})")
-        label = None if key is None else data[key] if key in data else defaults[key]
+            raise ValueError(
+                f"{name}: {kind} {item!r} has no label {error.args[0]!r} (its attributes: {known})"
+            ) from None
         if not _can_be_label(label):
             raise ValueError(
                 f"{name}: {kind} {item!r} has the label {label!r}; labels must be hashable and not NaN or tensors"
@@ -69,6 +87,8 @@ def _labels(
 
 
 def _can_be_label(value: Any) -> bool:
+    if isinstance(value, tuple):  # it equals itself even if it holds NaN
+        return all(map(_can_be_label, value))
     try:
         hash(value)
         return not isinstance(value, Tensor) and bool(value == value)  # a tensor hashes by identity
@@ -77,9 +97,9 @@ def _can_be_label(value: Any) -> bool:
 
 
 class Vocabulary:
-    """Numbers the values of one attribute. It grows, unless it is given its labels. With `key=None` all are alike."""
+    """Numbers the labels under one key. It grows, unless it is given its labels. With `key=None` all are alike."""
 
-    def __init__(self, key: Hashable, labels: Iterable[Hashable] | None = None) -> None:
+    def __init__(self, key: LabelKey, labels: Iterable[Hashable] | None = None) -> None:
         self.key, self.closed = key, labels is not None
         self.numbers = {label: number for number, label in enumerate(labels or ())}
 

@@ -1,61 +1,54 @@
 """`edit_distance`: a lower bound, an upper bound, and the mapping that proves the upper one."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+import math
+from collections.abc import Iterable
 
 import networkx as nx
 import torch
-from torch import Tensor
 
-from g2n2_ext.data.labels import Vocabulary
+from g2n2_ext.data.labels import LabelKey
 from g2n2_ext.devices import warn_once
 from g2n2_ext.forks import use_one_thread_if_forked
-from g2n2_ext.ged.costs import EditCosts, Prices
-from g2n2_ext.ged.multistart import default_starts, refine
-from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs, segment_owners
-from g2n2_ext.ged.problem import EditProblems
+from g2n2_ext.ged.block import Goal
+from g2n2_ext.ged.costs import EditCosts, check_not_negative
+from g2n2_ext.ged.packed import check_same_length, name_graphs
+from g2n2_ext.ged.pairs import GraphSet, Pairs
+from g2n2_ext.ged.progress import progress_bar
+from g2n2_ext.ged.stages import EditDistances, Effort, bound_pairs
 from g2n2_ext.layout import Device
-from g2n2_ext.precision import without_autocast
-
-MAX_SIZE = 2048
-MAX_ENTRIES = 2**24  # size² × the first graph's edge labels, in one pair
-BLOCK_ENTRIES = {"cpu": 2**19, "cuda": 2**23}
 
 
-@dataclass(frozen=True)
-class EditDistances:
-    """For B pairs, `lower` ≤ the edit distance ≤ `upper`. Both are `[B]`, float64 and on the CPU.
-
-    `mappings[b]` sends each node of `gs[b]` to a node of `hs[b]`, or to None. Its edit path costs `upper[b]`,
-    which is infinite if no path was found that avoids the forbidden edits.
-    """
-
-    lower: Tensor
-    upper: Tensor
-    mappings: list[dict[Hashable, Hashable | None]]
-
-
-@torch.no_grad()
 def edit_distance(
     gs: Iterable[nx.Graph],
     hs: Iterable[nx.Graph],
-    node_label: Hashable = None,
-    edge_label: Hashable = None,
+    node_label: LabelKey = None,
+    edge_label: LabelKey = None,
     costs: EditCosts | None = None,
     *,
+    exact: bool = False,
+    time_limit: float | None = None,
+    threshold: float | None = None,
     starts: int | None = None,
     seed: int = 0,
     device: Device = None,
+    progress: bool = True,
 ) -> EditDistances:
-    """Bound the edit distance from each `gs[b]` to `hs[b]`, which are undirected and have no parallel edges.
+    """Bound or prove the edit distance from each `gs[b]` to `hs[b]`.
+
+    The graphs are all directed or all undirected, and have no parallel edges. Ctrl-C raises `Interrupted`, which holds
+    the bounds so far.
 
     Args:
-        node_label, edge_label: the attributes that hold labels. By default all nodes, and all edges, are alike.
+        node_label, edge_label: the attribute that holds the labels, or a list of attributes, whose values then form a
+            tuple. By default all nodes, and all edges, are alike.
         costs: by default 1 for each edit.
-        starts: random starts of the local search. By default 128, falling to 8 between 32 and 512 nodes.
+        exact: search until `lower` equals `upper`. `time_limit` and `threshold` imply it.
+        time_limit: seconds for each pair's search, after which it returns the bounds that it has.
+        threshold: stop a pair's search once `upper <= threshold` or `lower > threshold`.
+        starts: the effort before that search. By default 128, falling to 8 between 32 and 512 nodes.
         seed: the same seed gives a pair the same result, whatever else is in the lists.
-        device: where to compute, by default on the CPU.
+        device: where the local search runs, by default on the CPU.
+        progress: show a bar on a terminal during an exact search.
 
     Example:
         result = edit_distance([nx.path_graph(4)], [nx.cycle_graph(4)])
@@ -66,7 +59,10 @@ def edit_distance(
     check_same_length(named_gs, named_hs)
     if starts is not None and starts < 0:
         raise ValueError(f"starts must be at least 0, not {starts}")
-    costs, device = costs or EditCosts(), torch.device("cpu" if device is None else device)
+    seconds = math.inf if time_limit is None else check_not_negative("time_limit", time_limit)
+    goal = Goal() if threshold is None else Goal(*[check_not_negative("threshold", threshold)] * 2)
+    exact = exact or time_limit is not None or threshold is not None
+    device = torch.device("cpu" if device is None else device)
     if device.type == "mps":
         warn_once("edit_distance runs on the CPU, because mps has no float64")
         device = torch.device("cpu")
@@ -76,78 +72,6 @@ def edit_distance(
         distinct.setdefault(id(graph), (name, graph))
     place = {key: position for position, key in enumerate(distinct)}
     first, second = (torch.tensor([place[id(g)] for _, g in side], dtype=torch.long) for side in (named_gs, named_hs))
-    nodes, edges = Vocabulary(node_label), Vocabulary(edge_label)
-    packed = PackedGraphs.from_networkx(list(distinct.values()), nodes, edges)
-    node_prices, edge_prices = Prices(costs, "node", list(nodes.numbers)), Prices(costs, "edge", list(edges.numbers))
-    names = [list(graph) for _, graph in distinct.values()]
-    positions = [{node: position for position, node in enumerate(graph)} for graph in names]
-
-    lower, upper = torch.zeros(2, len(first), dtype=torch.float64)
-    mappings: list[dict[Hashable, Hashable | None]] = [{}] * len(first)
-    channels = _edge_label_counts(packed)[first]
-    sizes = _padded_sizes(packed, first, second, channels, node_prices)
-    for size, block in _blocks(sizes, channels, BLOCK_ENTRIES.get(device.type, BLOCK_ENTRIES["cpu"])):
-        g_block, h_block = first[block], second[block]
-        problems = EditProblems(
-            packed.select(g_block).to(device), packed.select(h_block).to(device), size, node_prices, edge_prices
-        )
-        pairs = list(zip(g_block.tolist(), h_block.tolist(), strict=True))
-        bound, branch = problems.branch()
-        by_name = torch.tensor([_match_names(names[g], positions[h], size) for g, h in pairs], device=device)
-        tries = default_starts(size) if starts is None else starts
-        with without_autocast(device):  # the search compares sums of its matrix products
-            cost, best = refine(problems, bound, torch.stack([by_name, branch], dim=1), costs, tries, seed)
-        unproven = problems.is_less(torch.arange(len(block), device=device), bound, cost)
-        lower[block], upper[block] = torch.where(unproven, bound, cost).cpu(), cost.cpu()
-        for pair, (g, h), images in zip(block.tolist(), pairs, best.tolist(), strict=True):
-            targets = names[h] + [None] * (size - len(names[h]))
-            mappings[pair] = {node: targets[image] for node, image in zip(names[g], images, strict=False)}
-    return EditDistances(lower, upper, mappings)
-
-
-def _match_names(g_nodes: list[Hashable], h_positions: dict[Hashable, int], size: int) -> list[int]:
-    """The permutation that keeps shared names and takes the rest in order: right for two versions of one graph."""
-    shared = [h_positions.get(node) for node in g_nodes]
-    taken = set(shared)
-    free = (position for position in range(size) if position not in taken)
-    return list(chain([next(free) if position is None else position for position in shared], free))
-
-
-def _edge_label_counts(packed: PackedGraphs) -> Tensor:
-    """`[B]`, at least 1."""
-    labels = len(packed.edge_attr) + 1
-    owners = (segment_owners(packed.edge_ptr) * labels + packed.edge_attr).unique() // labels
-    return owners.bincount(minlength=len(packed)).clamp(min=1)
-
-
-def _padded_sizes(packed: PackedGraphs, first: Tensor, second: Tensor, channels: Tensor, prices: Prices) -> Tensor:
-    """The larger graph's size, unless deleting a node and inserting another can beat a substitution: then the sum."""
-    g_sizes, h_sizes = packed.ptr.diff()[first], packed.ptr.diff()[second]
-    sizes = torch.maximum(g_sizes, h_sizes).clamp(min=1)
-    _check_limits(sizes, channels)
-    if callable(prices.substitute) or prices.substitute > prices.replace:
-        for size, block in list(_blocks(sizes, torch.ones_like(sizes), BLOCK_ENTRIES["cpu"])):
-            old, new = (packed.select(side[block]).dense_labels(size)[0] for side in (first, second))
-            dear = block[prices(old[:, :, None], new[:, None]).amax((1, 2)) > prices.replace]
-            sizes[dear] = g_sizes[dear] + h_sizes[dear]
-        _check_limits(sizes, channels)
-    return sizes
-
-
-def _check_limits(sizes: Tensor, channels: Tensor) -> None:
-    for pair in ((sizes > MAX_SIZE) | (sizes.square() * channels > MAX_ENTRIES)).nonzero()[:1, 0].tolist():
-        size, labels = int(sizes[pair]), int(channels[pair])
-        if size > MAX_SIZE:
-            raise ValueError(f"pair {pair} needs a matching of {size:,} nodes; the limit is {MAX_SIZE:,}")
-        raise ValueError(
-            f"pair {pair} has {size:,} nodes and {labels:,} different edge labels; "
-            f"the limit for nodes² × edge labels is {MAX_ENTRIES:,}"
-        )
-
-
-def _blocks(sizes: Tensor, channels: Tensor, entries: int) -> Iterator[tuple[int, Tensor]]:
-    """Pairs of one size, about `entries` matrix entries at a time."""
-    for size in sizes.unique().tolist():
-        pairs = (sizes == size).nonzero()[:, 0]
-        for block in pairs.split(max(1, entries // (size**2 * int(channels[pairs].max())))):
-            yield size, block
+    pairs = Pairs(GraphSet.read(list(distinct.values()), node_label, edge_label), first, second, costs or EditCosts())
+    with progress_bar("edit distances", len(pairs), progress and exact) as advance:
+        return bound_pairs(pairs, Effort(starts, seed, seconds if exact else 0, goal), device, advance)

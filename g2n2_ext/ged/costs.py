@@ -1,9 +1,10 @@
 """What each edit costs."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
-from typing import Any, SupportsFloat
+from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -51,12 +52,16 @@ class EditCosts:
         return sorted({cost for cost in costs if not callable(cost) and 0 < cost < math.inf}) or [1.0]
 
 
+def check_not_negative(name: str, number: Any, hint: str = "") -> float:
+    if not isinstance(number, SupportsFloat):
+        raise TypeError(f"{name} must be a number, not {number!r}")
+    if not float(number) >= 0:
+        raise ValueError(f"{name} must be at least 0{hint}, not {number}")
+    return float(number)
+
+
 def _checked(name: str, cost: Any) -> float:
-    if not isinstance(cost, SupportsFloat):
-        raise TypeError(f"{name} must be a number, not {cost!r}")
-    if not float(cost) >= 0:
-        raise ValueError(f"{name} must be at least 0, or inf to forbid the edit, not {cost}")
-    return float(cost)
+    return check_not_negative(name, cost, ", or inf to forbid the edit")
 
 
 class Prices:
@@ -65,7 +70,13 @@ class Prices:
     def __init__(self, costs: EditCosts, kind: Kind, labels: list[Hashable]) -> None:
         self.costs, self.kind, self.labels = costs, kind, [None, *labels]
         self.insert, self.delete, self.substitute = costs.of(kind)
-        self.replace = self.insert + self.delete
+        self.replace, self._backwards = self.insert + self.delete, False
+
+    def reversed(self) -> Self:
+        """The prices at which turning h into g costs what turning g into h costs at these."""
+        other = copy.copy(self)
+        other.insert, other.delete, other._backwards = self.delete, self.insert, not self._backwards
+        return other
 
     def __call__(self, old: Tensor, new: Tensor) -> Tensor:
         """float64, broadcast. An edge is deleted and inserted again where that is cheaper than substituting it."""
@@ -75,7 +86,8 @@ class Prices:
         if callable(self.substitute):
             differ &= (old > 0) & (new > 0)
             count = len(self.labels)
-            codes, inverse = (old[differ] * count + new[differ]).unique(return_inverse=True)
+            before, after = (new, old) if self._backwards else (old, new)
+            codes, inverse = (before[differ] * count + after[differ]).unique(return_inverse=True)
             changes = ((self.labels[code // count], self.labels[code % count]) for code in codes.tolist())
             price[differ] = price.new_tensor([self.costs.substitution(self.kind, *pair) for pair in changes])[inverse]
         else:

@@ -1,19 +1,20 @@
 """A picture of two graphs and the edits between them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import networkx as nx
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.patches import FancyArrowPatch, Patch
 
-from g2n2_ext.data.labels import edge_labels, node_labels
+from g2n2_ext.data.labels import LabelKey, edge_labels, node_labels
 from g2n2_ext.ged.edits import Edit, NodeMapping
 from g2n2_ext.text import printable
 
 COLOURS = {"keep": "#c4c9cf", "substitute": "#e69f00", "delete": "#e8705a", "insert": "#56b4e9"}
+BEND = 0.12  # of an edge that has a reverse
 MAX_NAMED_NODES = 80  # in a larger graph the text would hide the picture
 
 
@@ -22,8 +23,8 @@ def draw_matching(
     h: nx.Graph,
     mapping: NodeMapping,
     edits: Sequence[Edit],
-    node_label: Hashable = None,
-    edge_label: Hashable = None,
+    node_label: LabelKey = None,
+    edge_label: LabelKey = None,
     titles: tuple[str, str] = ("g", "h"),
 ) -> Figure:
     """Both graphs side by side, matched nodes in the same place, and edits in colour."""
@@ -42,9 +43,9 @@ def draw_matching(
     for edit in edits:
         ends = edit.target if edit.kind == "edge" else [edit.target]
         if edit.action != "insert":
-            g_actions[edit.kind, frozenset(ends)] = edit.action
+            g_actions[_key(g, edit.kind, ends)] = edit.action
         if edit.action != "delete":
-            h_actions[edit.kind, frozenset(ends if edit.action == "insert" else map(mapping.get, ends))] = edit.action
+            h_actions[_key(h, edit.kind, ends if edit.action == "insert" else map(mapping.get, ends))] = edit.action
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     figure.suptitle(f"Edit path of cost {sum(edit.cost for edit in edits):.10g}; matched nodes are in the same place")
@@ -59,11 +60,15 @@ def draw_matching(
     return figure
 
 
+def _key(graph: nx.Graph, kind: str, ends: Iterable[Hashable]) -> tuple:
+    return kind, tuple(ends) if graph.is_directed() else frozenset(ends)
+
+
 def _draw_graph(
-    axes: Axes, graph: nx.Graph, at: dict, actions: dict, node_label: Hashable, edge_label: Hashable
+    axes: Axes, graph: nx.Graph, at: dict, actions: dict, node_label: LabelKey, edge_label: LabelKey
 ) -> None:
     def colour(kind: str, *ends: Hashable) -> str:
-        return COLOURS[actions.get((kind, frozenset(ends)), "keep")]
+        return COLOURS[actions.get(_key(graph, kind, ends), "keep")]
 
     def write(text: Hashable, point: tuple[float, float], rise: float = 0, **style: Any) -> None:
         if text is not None and len(graph) <= MAX_NAMED_NODES:
@@ -71,14 +76,22 @@ def _draw_graph(
             axes.annotate(printable(text), point, (0, rise), **style)
 
     area = min(420, 9000 / max(1, len(graph)))
-    lines = [(at[u], at[v]) for u, v in graph.edges]
-    axes.add_collection(LineCollection(lines, colors=[colour("edge", *e) for e in graph.edges], linewidths=2, zorder=0))
+    lines, colours = [(at[u], at[v]) for u, v in graph.edges], [colour("edge", *edge) for edge in graph.edges]
+    if graph.is_directed():
+        arrow = {"arrowstyle": "-|>", "mutation_scale": 0.7 * area**0.5, "shrinkB": area**0.5 / 2, "linewidth": 2}
+        for (u, v), line, shade in zip(graph.edges, lines, colours, strict=True):
+            if u != v:
+                bend = f"arc3,rad={BEND * graph.has_edge(v, u)}"
+                axes.add_patch(FancyArrowPatch(*line, color=shade, connectionstyle=bend, zorder=0, **arrow))
+    else:
+        axes.add_collection(LineCollection(lines, colors=colours, linewidths=2, zorder=0))
     for (u, v), label in edge_labels(graph, edge_label, "graph").items():
         if u == v:  # a ring around the node
             axes.scatter(
-                at[u][0], at[u][1], s=2.2 * area, facecolors="none", edgecolors=colour("edge", u), linewidths=2
+                at[u][0], at[u][1], s=2.2 * area, facecolors="none", edgecolors=colour("edge", u, u), linewidths=2
             )
-        write(label, (at[u] + at[v]) / 2, -(area**0.5) if u == v else 0, fontsize=8)
+        along = 0.7 if graph.is_directed() else 0.5  # which parts the labels of an edge and its reverse
+        write(label, at[u] + along * (at[v] - at[u]), -(area**0.5) if u == v else 0, fontsize=8)
     xs, ys = ([at[node][axis] for node in graph] for axis in (0, 1))
     axes.scatter(xs, ys, s=area, c=[colour("node", node) for node in graph])
     for node, label in node_labels(graph, node_label, "graph").items():

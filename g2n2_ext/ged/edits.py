@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import networkx as nx
 
-from g2n2_ext.data.labels import Kind, edge_labels, node_labels
+from g2n2_ext.data.labels import Kind, LabelKey, edge_labels, label_attributes, node_labels
 from g2n2_ext.ged.costs import EditCosts
-from g2n2_ext.ged.packed import check_graph
+from g2n2_ext.ged.packed import are_directed
 
 NodeMapping = Mapping[Hashable, Hashable | None]
 
@@ -27,13 +27,12 @@ def edit_path(
     g: nx.Graph,
     h: nx.Graph,
     mapping: NodeMapping,
-    node_label: Hashable = None,
-    edge_label: Hashable = None,
+    node_label: LabelKey = None,
+    edge_label: LabelKey = None,
     costs: EditCosts | None = None,
 ) -> list[Edit]:
     """The edits that turn g into h under a mapping, in an order that works: deletions, substitutions, insertions."""
-    check_graph(g, "g")
-    check_graph(h, "h")
+    directed = are_directed([("g", g), ("h", h)])
     images = [image for image in mapping.values() if image is not None]
     if mapping.keys() != set(g) or len(set(images)) != len(images) or not all(image in h for image in images):
         raise ValueError("mapping must send every node of g to a node of h, no two to the same one, or to None")
@@ -43,7 +42,8 @@ def edit_path(
     deleted, substituted = [], []
 
     for (u, v), old in g_edges.items():
-        image = next((edge for edge in [(mapping[u], mapping[v]), (mapping[v], mapping[u])] if edge in h_edges), None)
+        ends = mapping[u], mapping[v]
+        image = ends if ends in h_edges else ends[::-1] if not directed and ends[::-1] in h_edges else None
         if image is None or costs.substitution("edge", old, h_edges[image]) > costs.edge_delete + costs.edge_insert:
             deleted.append(Edit("delete", "edge", (u, v), old, None, costs.edge_delete))
         elif old != (new := h_edges.pop(image)):
@@ -62,14 +62,16 @@ def edit_path(
 
 
 def apply_edits(
-    g: nx.Graph, edits: Iterable[Edit], mapping: NodeMapping, node_label: Hashable = None, edge_label: Hashable = None
+    g: nx.Graph, edits: Iterable[Edit], mapping: NodeMapping, node_label: LabelKey = None, edge_label: LabelKey = None
 ) -> nx.Graph:
     """A copy of g after the edits, with its nodes renamed by the mapping. For a whole edit path, that is h."""
     graph, keys = g.copy(), {"node": node_label, "edge": edge_label}
     edits = list(edits)
     for edit in edits:
         if edit.action == "substitute":
-            (graph.nodes if edit.kind == "node" else graph.edges)[edit.target][keys[edit.kind]] = edit.new
+            (graph.nodes if edit.kind == "node" else graph.edges)[edit.target].update(
+                label_attributes(keys[edit.kind], edit.new)
+            )
         elif edit.action == "delete" and edit.kind == "edge":
             graph.remove_edge(*edit.target)
         elif edit.action == "delete":
@@ -77,7 +79,7 @@ def apply_edits(
     graph = nx.relabel_nodes(graph, {node: image for node, image in mapping.items() if image is not None})
     for edit in edits:
         if edit.action == "insert":
-            labels = {} if keys[edit.kind] is None else {keys[edit.kind]: edit.new}
+            labels = label_attributes(keys[edit.kind], edit.new)
             if edit.kind == "node":
                 graph.add_nodes_from([(edit.target, labels)])
             else:

@@ -12,8 +12,8 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from g2n2_ext.data.labels import Vocabulary
-from g2n2_ext.ged.packed import PackedGraphs, check_same_length, name_graphs
+from g2n2_ext.data.labels import LabelKey, Vocabulary
+from g2n2_ext.ged.packed import PackedGraphs, are_directed, check_same_length, name_graphs
 from g2n2_ext.memory import SMALL, free_memory, shortage
 from g2n2_ext.nn.gnome import GNOME
 from g2n2_ext.offsets import MAX_NODES
@@ -31,9 +31,9 @@ class LearnedDistance(nn.Module):
 
     def __init__(
         self,
-        node_label: Hashable = None,
+        node_label: LabelKey = None,
         node_values: Sequence[Hashable] = (None,),
-        edge_label: Hashable = None,
+        edge_label: LabelKey = None,
         edge_values: Sequence[Hashable] = (None,),
         walk_steps: int = 11,
         **options: Any,
@@ -53,11 +53,11 @@ class LearnedDistance(nn.Module):
 
     @classmethod
     def for_graphs(
-        cls, graphs: Iterable[nx.Graph], node_label: Hashable = None, edge_label: Hashable = None, **options: Any
+        cls, graphs: Iterable[nx.Graph], node_label: LabelKey = None, edge_label: LabelKey = None, **options: Any
     ) -> Self:
         """An untrained model that knows the labels of these graphs."""
         nodes, edges = Vocabulary(node_label), Vocabulary(edge_label)
-        PackedGraphs.from_networkx(name_graphs(graphs, "graphs"), nodes, edges)
+        PackedGraphs.from_networkx(_undirected(name_graphs(graphs, "graphs")), nodes, edges)
         return cls(node_label, list(nodes.numbers) or [None], edge_label, list(edges.numbers) or [None], **options)
 
     def features(self, graphs: Iterable[nx.Graph], name: str = "graphs") -> PackedGraphs:
@@ -66,7 +66,7 @@ class LearnedDistance(nn.Module):
 
     def _pack(self, graphs: Iterable[nx.Graph], name: str) -> PackedGraphs:
         named = name_graphs(graphs, name)
-        packed = PackedGraphs.from_networkx(named, self.nodes, self.edges)
+        packed = PackedGraphs.from_networkx(_undirected(named), self.nodes, self.edges)
         self.check_sizes([label for label, _ in named], packed.ptr.diff().tolist())
         return packed
 
@@ -122,6 +122,12 @@ class LearnedDistance(nn.Module):
     def cdist(self, gs: Sequence[nx.Graph], hs: Sequence[nx.Graph]) -> Tensor:
         """`[len(gs), len(hs)]`, the predicted distance of every pair."""
         return matching_cdist(*self.embed(gs, "gs"), *self.embed(hs, "hs"), p=self.gnome.p)
+
+
+def _undirected(named: list[tuple[str, nx.Graph]]) -> list[tuple[str, nx.Graph]]:
+    if are_directed(named):
+        raise ValueError(f"{named[0][0]} is a directed graph; a learned distance is between undirected graphs")
+    return named
 
 
 def return_probabilities(graphs: PackedGraphs, steps: int) -> Tensor:

@@ -80,7 +80,7 @@ def ipfp(objective: Objective, start: Tensor, steps: int) -> Tensor:
     return best
 
 
-def swap_descent(objective: Objective, permutation: Tensor) -> tuple[Tensor, Tensor]:
+def swap_descent(objective: Objective, permutation: Tensor, directed: bool) -> tuple[Tensor, Tensor]:
     """Exchange the images of the two nodes that gain most, until none gain. Returns permutations and their f."""
     count, size = permutation.shape
     result, value = permutation.clone(), objective.node.new_empty(count)
@@ -96,6 +96,8 @@ def swap_descent(objective: Objective, permutation: Tensor) -> tuple[Tensor, Ten
         value.index_copy_(0, active, (staying + moved.node.diagonal(dim1=1, dim2=2)).sum(1) / 2)
 
         half = gradient - staying[:, :, None]
+        if directed:  # the swap reverses that edge, so its savings in both directions count
+            images = (images + images.transpose(1, 3)) / 2
         for label in range(images.shape[2]):  # an edge between the two nodes stays, which the gradient misses
             half.addcmul_(objective.left[..., label], images[:, :, label], value=-1)
         change = (half + half.transpose(1, 2)).flatten(1)

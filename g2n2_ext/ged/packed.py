@@ -31,10 +31,19 @@ def segment_owners(ptr: Tensor) -> Tensor:
 def check_graph(graph: nx.Graph, name: str) -> None:
     if not isinstance(graph, nx.Graph):
         raise TypeError(f"{name} must be a networkx graph, not {type(graph).__name__}")
-    if graph.is_directed():
-        raise ValueError(f"{name} is a directed graph; edit distances here are between undirected graphs")
     if graph.is_multigraph():
         raise ValueError(f"{name} is a multigraph; edit distances here allow one edge between two nodes")
+
+
+def are_directed(named: Sequence[tuple[str, nx.Graph]]) -> bool:
+    """Checks graphs that will be compared, which must be all directed or all undirected."""
+    examples: dict[bool, str] = {}
+    for name, graph in named:
+        check_graph(graph, name)
+        examples.setdefault(graph.is_directed(), name)
+    if len(examples) > 1:
+        raise ValueError(f"{examples[True]} is a directed graph, but {examples[False]} is undirected")
+    return True in examples
 
 
 def name_graphs(graphs: Iterable[nx.Graph], name: str) -> list[tuple[str, nx.Graph]]:
@@ -51,12 +60,12 @@ def check_same_length(gs: Sized, hs: Sized) -> None:
 
 @dataclass(frozen=True)
 class PackedGraphs:
-    """Undirected graphs, one after another. It has the fields of a PyG batch that `GNOME` reads."""
+    """Graphs, one after another. It has the fields of a PyG batch that `GNOME` reads."""
 
     ptr: Tensor  # [B + 1]
     x: Tensor  # [N] label numbers, or [N, D] features
     edge_ptr: Tensor  # [B + 1]
-    ends: Tensor  # [E, 2], numbered within their graph; both directions, a self-loop once
+    ends: Tensor  # [E, 2], numbered within their graph; an undirected edge both ways, a self-loop once
     edge_attr: Tensor  # [E] label numbers, or [E, F] features
 
     @classmethod
@@ -80,6 +89,15 @@ class PackedGraphs:
         nodes, ptr = segment_rows(self.ptr, index)
         edges, edge_ptr = segment_rows(self.edge_ptr, index)
         return type(self)(ptr, self.x[nodes], edge_ptr, self.ends[edges], self.edge_attr[edges])
+
+    def followed_by(self, other: Self) -> Self:
+        return type(self)(
+            torch.cat([self.ptr, other.ptr[1:] + self.ptr[-1]]),
+            torch.cat([self.x, other.x]),
+            torch.cat([self.edge_ptr, other.edge_ptr[1:] + self.edge_ptr[-1]]),
+            torch.cat([self.ends, other.ends]),
+            torch.cat([self.edge_attr, other.edge_attr]),
+        )
 
     def to(self, device: Device) -> Self:
         return type(self)(*(getattr(self, field.name).to(device) for field in fields(self)))

@@ -19,8 +19,10 @@ class EditProblems:
 
     Keeping an edge saves deleting and inserting it, less `Σ_k left[i, l, k] · relabel[πi, k, πl]`, where k runs over
     the K edge labels of g. Only the local search subtracts so: beside a huge cost, rounding would hide a small one.
+    In directed graphs each edge appears once in the sum, and there is no ½.
 
     Attributes:
+        g_nodes, g_loops, g_edges: `[B, n]`, `[B, n]` and `[B, n, n]` label numbers, 0 for none. Likewise for h.
         node: `[B, n, n]` float64, self-loops included.
         left: `[B, n, n, K]` bool, whether the edge has label k.
         relabel: `[B, n, K, n]` float64, the cost when an edge with label k becomes this one.
@@ -28,12 +30,15 @@ class EditProblems:
         whole: `[B]` bool, whether all costs are whole numbers.
     """
 
-    def __init__(self, gs: PackedGraphs, hs: PackedGraphs, size: int, node_prices: Prices, edge_prices: Prices) -> None:
-        self.size, self.edge_prices = size, edge_prices
+    def __init__(
+        self, gs: PackedGraphs, hs: PackedGraphs, size: int, node_prices: Prices, edge_prices: Prices, directed: bool
+    ) -> None:
+        self.size, self.edge_prices, self.directed = size, edge_prices, directed
         self.g_nodes, self.g_edges = gs.dense_labels(size)
         self.h_nodes, self.h_edges = hs.dense_labels(size)
         g_loops, h_loops = self.g_edges.diagonal(dim1=1, dim2=2), self.h_edges.diagonal(dim1=1, dim2=2)
         self.node = node_prices(self.g_nodes[:, :, None], self.h_nodes[:, None])
+        self.g_loops, self.h_loops = g_loops.clone(), h_loops.clone()
         if g_loops.any() or h_loops.any():
             self.node += edge_prices(g_loops[:, :, None], h_loops[:, None])
             g_loops.zero_(), h_loops.zero_()
@@ -56,20 +61,23 @@ class EditProblems:
         """`[M]` float64, the cost of the edit path of each permutation `[M, n]` in its `pair`."""
         images = self.h_edges[pair[:, None, None], permutation[:, :, None], permutation[:, None]]
         nodes = self.node[pair].gather(2, permutation[..., None])
-        return nodes.sum((1, 2)) + self.edge_prices(self.g_edges[pair], images).sum((1, 2)) / 2
+        edges = self.edge_prices(self.g_edges[pair], images)
+        return nodes.sum((1, 2)) + (edges if self.directed else edges.triu_()).sum((1, 2))
 
     def branch(self) -> tuple[Tensor, Tensor]:
         """The BRANCH lower bound `[B]` and its permutation: each node also pays half of the best fate of its edges."""
         prices = self.edge_prices
-        g_degree = (self.g_edges > 0).sum(2, dtype=torch.float64)[:, :, None]
-        h_degree = (self.h_edges > 0).sum(2, dtype=torch.float64)[:, None]
-        kept = torch.minimum(g_degree, h_degree)
-        same = torch.minimum(self.left.sum(2)[:, :, None], self._same_label.sum(3)[:, None]).sum(3)
         other_label = self.keepable & ~self._same_label
         cheapest = self.relabel.masked_fill(~other_label, prices.replace).amin((1, 2, 3))[:, None, None]
-        fates = (prices.delete, g_degree - kept), (prices.insert, h_degree - kept), (cheapest, kept - same)
-        edges = sum(torch.where(count > 0, price * count / 2, 0) for price, count in fates)  # 0 × inf is no cost
-        total, columns = _least_assignment(self.node + edges)
+        same_label, cost = self._same_label.transpose(2, 3), self.node.clone()
+        for axis in (2, 1) if self.directed else (2,):  # the edges that leave a node, then those that enter it
+            g_degree = (self.g_edges > 0).sum(axis, dtype=torch.float64)[:, :, None]
+            h_degree = (self.h_edges > 0).sum(axis, dtype=torch.float64)[:, None]
+            kept = torch.minimum(g_degree, h_degree)
+            same = torch.minimum(self.left.sum(axis)[:, :, None], same_label.sum(axis)[:, None]).sum(3)
+            fates = (prices.delete, g_degree - kept), (prices.insert, h_degree - kept), (cheapest, kept - same)
+            cost += sum(torch.where(count > 0, price * count / 2, 0) for price, count in fates)  # 0 × inf is no cost
+        total, columns = _least_assignment(cost)
         return torch.where(self.whole, total.ceil(), total), columns  # whole costs have a whole sum
 
 

@@ -23,10 +23,15 @@ class Structure:
         self.hops = [_hops(problems.g_edges), _hops(problems.h_edges)] if problems.size > SMALL_SIZE else []
 
 
+def _neighbours(edges: Tensor) -> Tensor:
+    """`[B, n, n]` bool, whether an edge joins two nodes in either direction."""
+    return (edges > 0) | (edges.mT > 0)
+
+
 def _hops(edges: Tensor) -> Tensor:
     """`[B, n, n]`, the lengths of shortest paths (Floyd–Warshall), and n where there is none."""
     size = edges.shape[1]
-    hops = torch.where(edges > 0, 1, size).short()
+    hops = torch.where(_neighbours(edges), 1, size).short()
     hops.diagonal(dim1=1, dim2=2).zero_()
     for via in range(size):
         torch.minimum(hops, hops[:, via, :, None] + hops[:, via, None], out=hops)
@@ -38,9 +43,9 @@ def structural_distance(problems: EditProblems) -> Tensor:
 
     Inner products stand for the one-hot vectors, so the work does not grow with the number of labels.
     """
-    g_adjacency, h_adjacency = (problems.g_edges > 0).double(), (problems.h_edges > 0).double()
-    g, h = (problems.g_nodes, g_adjacency.sum(2)), (problems.h_nodes, h_adjacency.sum(2))
-    g_walk, h_walk = g_adjacency / g[1].clamp(min=1)[..., None], h_adjacency / h[1].clamp(min=1)[..., None]
+    g_adjacency, h_adjacency = _neighbours(problems.g_edges).double(), _neighbours(problems.h_edges).double()
+    g, h = (problems.g_nodes, (problems.g_edges > 0).sum(2)), (problems.h_nodes, (problems.h_edges > 0).sum(2))
+    g_walk, h_walk = (edges / edges.sum(2, keepdim=True).clamp(min=1) for edges in (g_adjacency, h_adjacency))
     gg, hh, gh = _agreements(g, g), _agreements(h, h), _agreements(g, h)
     distance = torch.zeros_like(gh)
     for hop in range(HOPS + 1):

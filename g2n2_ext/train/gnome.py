@@ -133,15 +133,21 @@ def all_distances(
     graphs: Sequence[nx.Graph], report: Callable[[int, int], None] | None = None, **options: Any
 ) -> Tensor:
     """`[N, N]`, `edit_distance`'s upper bounds with these options. `report` gets the pairs done and their total."""
+    return all_bounds(graphs, report, **options)[1]
+
+
+def all_bounds(graphs: Sequence[nx.Graph], report: Callable[[int, int], None] | None = None, **options: Any) -> Tensor:
+    """`[2, N, N]`, the lower bounds and the upper ones; see `all_distances`."""
     pairs = torch.triu_indices(len(graphs), len(graphs), 1)
-    distances = torch.zeros(len(graphs), len(graphs))
+    bounds = torch.zeros(2, len(graphs), len(graphs))
     for done in range(0, pairs.shape[1], PAIRS_A_CALL):
         first, second = pairs[:, done : done + PAIRS_A_CALL]
         gs, hs = ([graphs[position] for position in side.tolist()] for side in (first, second))
-        distances[first, second] = edit_distance(gs, hs, **options).upper.float()
+        result = edit_distance(gs, hs, **options)
+        bounds[:, first, second] = torch.stack([result.lower, result.upper]).float()
         if report:
             report(done + len(gs), pairs.shape[1])
-    return distances + distances.T
+    return bounds + bounds.mT
 
 
 def score(predicted: Tensor, true: Tensor, k: int = 10) -> dict[str, float]:

@@ -8,7 +8,7 @@ from matplotlib.colors import to_hex
 from typer.testing import CliRunner
 
 from g2n2_ext.cli import app
-from g2n2_ext.ged import edit_path
+from g2n2_ext.ged import EditCosts, edit_distance, edit_path
 from g2n2_ext.ged.drawing import COLOURS, draw_matching
 from g2n2_ext.ged.generate import training_graphs
 
@@ -60,19 +60,72 @@ def test_the_picture_aligns_matched_nodes_and_colours_edits():
     assert [to_hex(colour) for colour in right.get_facecolors()] == [COLOURS[a] for a in ("insert", "keep", "keep")]
 
 
+def test_compare_proves_by_default_and_says_when_it_has_not():
+    nx.write_graph6(nx.disjoint_union(nx.cycle_graph(6), nx.cycle_graph(7)), "two.g6")
+    nx.write_graph6(nx.cycle_graph(13), "one.g6")
+    for options in "", "--exact":
+        assert "edit distance: 4, proven" in ged(f"compare one.g6 two.g6 --starts 0 {options}").stdout
+    quick = ged("compare one.g6 two.g6 --starts 0 --time-limit 0")
+    assert "at least 0" in quick.stdout and "--exact searches" in quick.stderr
+    assert "at most 3: no" in ged("compare one.g6 two.g6 --threshold 3").stdout
+    assert json.loads(ged("compare one.g6 two.g6 --threshold 4 --json").stdout)["within_threshold"] is True
+    assert "at most 3: undecided" in ged("compare one.g6 two.g6 --threshold 3 --starts 0 --time-limit 0").stdout
+
+
+def test_compare_prints_its_bounds_after_ctrl_c(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("g2n2_ext.ged.stages.swap_nodes", interrupt)
+    result = ged("compare ring.csv fifth.g6")
+    assert "edit distance: " in result.stdout and result.exit_code != 0
+
+
+def test_compare_takes_directions():
+    Path("cycle.txt").write_text("a b\nb c\nc a\n")
+    Path("order.txt").write_text("a b\nb c\na c\n")
+    assert "edit distance: 0, proven" in ged("compare cycle.txt order.txt").stdout
+    listing = ged("compare cycle.txt order.txt --directed --draw out.png").stdout
+    assert "edit distance: 2, proven" in listing and "delete edge c → a" in listing
+
+
+def test_compare_measures_between_points():
+    for name, x, y in ("a.graphml", 1, 2), ("b.graphml", "1.75", "3"):
+        graph = nx.Graph()
+        graph.add_node(0, x=x, y=y)
+        nx.write_graphml(graph, name)
+    command = "compare a.graphml b.graphml --node-label x --node-label y"
+    assert "edit distance: 1.25, proven" in ged(f"{command} --node-substitute euclidean").stdout
+    assert "edit distance: 1, proven" in ged(command).stdout
+
+
+def test_search_needs_no_model():
+    graphs = nx.read_graph6("many.g6")
+    scan = edit_distance([graphs[4]] * 20, graphs, costs=EditCosts(edge_insert=0.5), exact=True).upper
+    (answer,) = json.loads(ged("search fifth.g6 many.g6 -k 3 --edge-insert 0.5 --json").stdout)
+    nearest = scan.argsort(stable=True)[:3].tolist()
+    assert answer["hits"] == [{"graph": f"many.g6:{place + 1}", "distance": scan[place]} for place in nearest]
+    assert answer["undecided"] == []
+    assert f"{(scan <= 3).sum()} found" in ged("search fifth.g6 many.g6 --radius 3 --edge-insert 0.5").stdout
+
+
+def test_train_on_exact_targets():
+    assert "190 of 190 distances are proven\n" in ged("train many.g6 --steps 1 --exact").stdout
+
+
 @pytest.mark.parametrize("source", ["--graphs 12", "many.g6"])
 def test_train_then_search(source):
     assert "held-out graphs: rmse" in ged(f"train {source} --steps 3").stdout
-    (answer,) = json.loads(ged("search fifth.g6 many.g6 -k 3 --bounds --json").stdout)
+    (answer,) = json.loads(ged("search fifth.g6 many.g6 --model gnome.pt -k 3 --bounds --json").stdout)
     assert len(answer["hits"]) == 3
     assert answer["hits"][0] == {"graph": "many.g6:5", "distance": 0, "lower": 0, "upper": 0}
-    assert "many.g6:5" in ged("search fifth.g6 many.g6 --radius 0").stdout
+    assert "many.g6:5" in ged("search fifth.g6 many.g6 --model gnome.pt --radius 0").stdout
 
 
 def test_search_names_the_file_with_an_unseen_label():
     ged("train --graphs 12 --steps 1 --node-label atom")
     with pytest.raises(ValueError, match="ring.graphml has the 'atom' label .* not seen in training"):
-        ged("search ring.graphml ring.graphml")
+        ged("search ring.graphml ring.graphml --model gnome.pt")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +142,13 @@ def test_search_names_the_file_with_an_unseen_label():
         ("train --out nowhere/model.pt", "cannot write"),
         ("train ring.csv", "at least 3 graphs"),
         ("train --encoder gcn", "encoder must"),
-        ("search ring.csv many.g6", "g2n2 ged train"),
+        ("train --node-label x --node-label y", "one node label"),
+        ("compare ring.csv ring.csv --node-substitute cheap", "number, inf or euclidean"),
+        ("compare ring.csv ring.csv --node-substitute euclidean", "needs a --node-label"),
+        ("search ring.csv many.g6 --model gnome.pt", "g2n2 ged train"),
+        ("search ring.csv many.g6 --bounds", "need a --model"),
+        ("search ring.csv many.g6 --model ring.csv --edge-insert 2", "its own labels and costs"),
+        ("search arrow.graphml many.g6", "arrow.graphml is a directed graph, but many.g6:1 is undirected"),
         ("search ring.csv many.g6 --model ring.csv", "not a GNOME checkpoint"),
         ("search ring.csv many.g6 -k 1 --radius 1", "not both"),
     ],
@@ -109,4 +168,4 @@ def test_a_graph_too_large_to_learn_from_is_named(monkeypatch):
         ged("train many.g6 1000.s6 --encoder g2n2")
     ged("train many.g6 --encoder g2n2 --steps 1")
     with pytest.raises(ValueError, match="1000.s6 has 1,000 nodes, so the g2n2 encoder needs about"):
-        ged("search fifth.g6 1000.s6")
+        ged("search fifth.g6 1000.s6 --model gnome.pt")

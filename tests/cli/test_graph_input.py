@@ -34,7 +34,7 @@ def test_a_printed_name_is_an_argument_of_every_command():
     assert run("grammar eval tr(A^2) set/many.g6:3").stdout == "set/many.g6:3\t10\n"
     assert len(run("grammar eval tr(A) set").stdout.splitlines()) == 4
     run("ged train set --steps 1")
-    hits = json.loads(run("ged search set/many.g6:3 set -k 2 --json").stdout)[0]["hits"]
+    hits = json.loads(run("ged search set/many.g6:3 set --model gnome.pt -k 2 --json").stdout)[0]["hits"]
     assert [hit["graph"] for hit in hits] == ["set/many.g6:3", "set/ring.gml"]
 
 
@@ -72,7 +72,7 @@ def test_one_rule_for_labels(first, second, same):
 @pytest.mark.parametrize("command", ["ged compare", "grammar witness"])
 def test_a_directed_file_needs_undirected(command):
     nx.write_graphml(nx.cycle_graph(5).to_directed(), "arcs.graphml")
-    with pytest.raises(ValueError, match="arcs.graphml is a directed graph; add --undirected"):
+    with pytest.raises(ValueError, match="arcs.graphml is a directed graph.*; add --undirected"):
         run(f"{command} arcs.graphml set/ring.gml")
     printed = run(f"{command} arcs.graphml set/ring.gml --undirected").stdout
     assert "edit distance: 0, proven" in printed or printed.startswith("Proved")

@@ -7,57 +7,27 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 from g2n2_ext.ged import EditCosts, apply_edits, edit_distance, edit_path
 from g2n2_ext.ged.benchmark_data import load_benchmark
-from g2n2_ext.ged.generate import molecule_like, plant_edits
-
-NAMES = [0, "a", (1, 2), frozenset("xy"), -1.5]
-
-
-@st.composite
-def small_graphs(draw):
-    """Empty ones, isolated nodes, self-loops and odd names included."""
-    graph = nx.Graph()
-    for node in draw(st.lists(st.sampled_from(NAMES), unique=True, max_size=4)):
-        graph.add_node(node, atom=draw(st.integers(0, 2)))
-    for u, v in itertools.combinations_with_replacement(list(graph), 2):
-        if draw(st.booleans()):
-            graph.add_edge(u, v, bond=draw(st.integers(0, 2)))
-    return graph
-
-
-numbers = st.sampled_from([0, 0.3, 1, 2, 7, 1e6, 1e14, 1e18, 1e300, math.inf])
-substitutions = numbers | st.just(lambda old, new: 1.5 * old + 0.25 * new)
-any_costs = st.builds(EditCosts, numbers, numbers, substitutions, numbers, numbers, substitutions)
-
-
-def brute_force(g, h, *settings):
-    images = set(itertools.permutations([*h, *[None] * len(g)], len(g)))
-    return min(path_cost(g, h, dict(zip(g, image, strict=True)), *settings) for image in images)
-
-
-def path_cost(g, h, mapping, *settings):
-    return sum(edit.cost for edit in edit_path(g, h, mapping, *settings))
-
-
-def assert_path_leads_to(g, h, mapping, node_label, edge_label=None, costs=None):
-    edited = apply_edits(g, edit_path(g, h, mapping, node_label, edge_label, costs), mapping, node_label, edge_label)
-    assert dict(edited.nodes(data=node_label)) == dict(h.nodes(data=node_label))
-    edges = [{frozenset((u, v)): label for u, v, label in graph.edges(data=edge_label)} for graph in (edited, h)]
-    assert edges[0] == edges[1]
-
-
-def molecules(count, sizes, seed):
-    rng = random.Random(seed)
-    return [molecule_like(rng.choice(sizes), rng) for _ in range(count)]
+from g2n2_ext.ged.generate import plant_edits
+from tests.ged.cases import (
+    any_costs,
+    assert_path_leads_to,
+    brute_force,
+    molecules,
+    path_cost,
+    random_graph,
+    shuffled,
+    small_pairs,
+)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(small_graphs(), small_graphs(), any_costs)
-def test_bounds_enclose_the_distance_and_the_path_is_real(g, h, costs):
+@given(small_pairs, any_costs)
+def test_bounds_enclose_the_distance_and_the_path_is_real(pair, costs):
+    g, h = pair
     result = edit_distance([g], [h], "atom", "bond", costs)
     exact = brute_force(g, h, "atom", "bond", costs)
     assert result.lower.item() <= exact * (1 + 1e-14)
@@ -79,8 +49,8 @@ def test_a_huge_cost_hides_no_small_one(huge):
         for g, h in zip(gs, hs, strict=True)
     ]
     assert 250 in exact
-    for starts in 16, None:  # by local search, and by trying every permutation
-        result = edit_distance(gs, hs, "atom", "bond", costs, starts=starts)
+    for options in {"starts": 4}, {"starts": 0, "exact": True}:
+        result = edit_distance(gs, hs, "atom", "bond", costs, **options)
         assert (result.lower <= torch.tensor(exact)).all() and result.upper.tolist() == exact
 
 
@@ -139,9 +109,113 @@ def test_planted_edits_are_found(size, edits, count, label, device):
     assert result.upper.tolist() == [path_cost(*pair, label) for pair in zip(gs, hs, result.mappings, strict=True)]
 
 
-def test_shuffled_symmetric_graphs_are_at_zero():
-    gs = [nx.cycle_graph(50), nx.path_graph(60), nx.grid_2d_graph(6, 6), nx.balanced_tree(2, 4), nx.petersen_graph()]
-    assert not edit_distance(gs, [plant_edits(g, 0, random.Random(0))[0] for g in gs]).upper.any()
+def rings(*sizes):
+    return nx.disjoint_union_all(map(nx.cycle_graph, sizes))
+
+
+def rook_and_shrikhande():
+    """Both are strongly regular (16, 6, 2, 2), so one pinned node does not tell them apart."""
+    steps = [(0, 1), (1, 0), (1, 1)]
+    cells = itertools.product(range(4), range(4), steps)
+    shrikhande = nx.Graph(((x, y), ((x + dx) % 4, (y + dy) % 4)) for x, y, (dx, dy) in cells)
+    return nx.cartesian_product(nx.complete_graph(4), nx.complete_graph(4)), shrikhande
+
+
+def cai_furer_immerman(base):
+    """Each edge becomes a pair of nodes, and each node a gadget that lets an even number of its pairs swap."""
+    graph = nx.Graph()
+    for node, bits in itertools.product(base, [(0, 0, 0), (0, 1, 1), (1, 0, 1), (1, 1, 0)]):
+        graph.add_edges_from(
+            ((node, bits), (frozenset((node, other)), bit)) for other, bit in zip(base[node], bits, strict=True)
+        )
+    return graph
+
+
+def with_loops(graph):
+    graph.add_edges_from((node, node) for node in list(graph)[::7])
+    return graph
+
+
+SYMMETRIC = {
+    "Tutte": nx.tutte_graph(),
+    "cubic": nx.random_regular_graph(3, 100, seed=0),
+    "4-regular": nx.random_regular_graph(4, 75, seed=0),
+    "rings": rings(3, 3, 6, 4, 4, 8, 5, 5, 10, 12, 6, 7),
+    "long ring": nx.cycle_graph(300),
+    "ring with loops": with_loops(nx.cycle_graph(50)),
+    "tree": nx.balanced_tree(2, 6),
+    "hypercube": nx.hypercube_graph(6),
+    "strongly regular parts": nx.disjoint_union_all(rook_and_shrikhande() * 3),
+    "their complement": nx.complement(nx.disjoint_union_all(rook_and_shrikhande() * 3)),
+    "joined by a hub": nx.complement(
+        nx.disjoint_union(nx.complement(nx.disjoint_union_all(rook_and_shrikhande() * 3)), nx.empty_graph(1))
+    ),
+    "Cai-Fürer-Immerman": cai_furer_immerman(nx.random_regular_graph(3, 16, seed=0)),
+    "Paley tournament": nx.paley_graph(43),
+    "directed rings": nx.disjoint_union_all(nx.cycle_graph(size, nx.DiGraph) for size in (3, 6, 9, 9, 18)),
+}
+
+
+@pytest.mark.parametrize("name", SYMMETRIC)
+def test_shuffled_symmetric_graphs_are_at_zero(name, device):
+    g, hs = SYMMETRIC[name], [shuffled(SYMMETRIC[name], seed) for seed in range(3)]
+    result = edit_distance([g] * 3, hs, starts=0, device=device)
+    assert not result.upper.any() and not edit_path(g, hs[0], result.mappings[0])
+
+
+def test_strongly_regular_graphs_are_at_zero_from_themselves_alone(data_folder):
+    gs = nx.read_graph6(data_folder / "graph6" / "sr251256.g6")
+    assert not edit_distance(gs, map(shuffled, gs)).upper.any()
+    assert edit_distance(gs[:3], gs[1:4], starts=0).upper.all()
+
+
+def test_labels_decide_among_symmetries():
+    g = nx.cycle_graph(40)
+    nx.set_edge_attributes(g, {edge: sum(edge) % 8 == 1 for edge in g.edges}, "bond")
+    nx.set_node_attributes(g, {node: node % 10 == 3 for node in g}, "atom")
+    assert edit_distance([g], [shuffled(g)], "atom", "bond", starts=0).upper == 0
+
+
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("starts", [0, 2])
+def test_swapping_the_graphs_changes_nothing(directed, starts):
+    rng = random.Random(0)
+    gs, hs = ([random_graph(rng.choice([19, 20]), 0.2, rng, directed) for _ in range(8)] for _ in range(2))
+    forward = EditCosts(1, 2, lambda old, new: 1 + old / 2, 0.5, 3, lambda old, new: new / 4)
+    backward = EditCosts(2, 1, lambda old, new: 1 + new / 2, 3, 0.5, lambda old, new: old / 4)
+    for costs, reverse in (None, None), (forward, backward):
+        there = edit_distance(gs, hs, "atom", "bond", costs, starts=starts)
+        back = edit_distance(hs, gs, "atom", "bond", reverse, starts=starts)
+        assert there.lower.equal(back.lower) and there.upper.equal(back.upper) and (there.lower < there.upper).any()
+        for ours, theirs in zip(there.mappings, back.mappings, strict=True):
+            assert all(image is None or theirs[image] == node for node, image in ours.items())
+
+
+def test_the_local_search_follows_directions(device, monkeypatch):
+    monkeypatch.setattr("g2n2_ext.ged.stages.MOST_VARIABLES", 0)
+    rng = random.Random(0)
+    gs = [random_graph(30, 0.1, rng, directed=True) for _ in range(4)]
+    hs = [shuffled(g) for g in gs]
+    for h in hs:
+        h.remove_edges_from(rng.sample(list(h.edges), 3))
+    assert edit_distance(gs, hs, device=device).upper.tolist() == [3] * 4
+
+
+def test_an_edge_and_its_reverse_differ():
+    into, through = nx.DiGraph([(0, 1), (2, 1)]), nx.DiGraph([(0, 1), (1, 2)])
+    result = edit_distance([into], [through])
+    assert result.lower == result.upper == 2
+
+
+def test_a_label_of_several_attributes():
+    g, h = nx.Graph([("a", "b", {"kind": "road", "lanes": 1})]), nx.Graph([(0, 1, {"kind": "road", "lanes": 2})])
+    nx.set_node_attributes(g, {"a": {"x": 0, "y": 0}, "b": {"x": 9, "y": 9}})
+    nx.set_node_attributes(h, {0: {"x": 9, "y": 9.5}, 1: {"x": 0.75, "y": 1}})
+    labels, costs = (["x", "y"], ["kind", "lanes"]), EditCosts(node_substitute=math.dist)
+    result = edit_distance([g], [h], *labels, costs)
+    assert result.lower == result.upper == 1.25 + 0.5 + 1 and result.mappings == [{"a": 1, "b": 0}]
+    edits = edit_path(g, h, result.mappings[0], *labels, costs)
+    assert nx.utils.graphs_equal(apply_edits(g, edits, result.mappings[0], *labels), h)
 
 
 def test_two_versions_of_a_graph_are_matched_by_name():
@@ -151,7 +225,7 @@ def test_two_versions_of_a_graph_are_matched_by_name():
 
 
 def test_a_result_repeats_whatever_its_batch_mates():
-    gs, hs = molecules(12, [9, 10, 16], 6), molecules(12, [8, 10], 7)
+    gs, hs = molecules(12, [9, 10, 26], 6), molecules(12, [8, 24], 7)
     state = torch.get_rng_state()
     together = edit_distance(gs, hs, "label", starts=8)
     assert together.mappings == [
@@ -211,8 +285,12 @@ def many_edge_labels():
         ([labelled(([1],))], [labelled(1)], {"node_label": "atom"}, "hashable"),
         ([labelled(float("nan"))], [labelled(1)], {"node_label": "atom"}, "not NaN"),
         ([nx.empty_graph(2049)], [nx.Graph()], {}, "limit is 2,048"),
-        ([many_edge_labels()], [nx.Graph()], {"edge_label": "bond"}, "400 different edge labels"),
+        ([many_edge_labels()], [many_edge_labels()], {"edge_label": "bond"}, "400 different edge labels"),
         ([], [], {"starts": -1}, "starts"),
+        ([], [], {"time_limit": -1}, "time_limit must be at least 0"),
+        ([], [], {"threshold": math.nan}, "threshold must be at least 0"),
+        ([labelled(1)], [labelled(1)], {"node_label": ["atom", "x"]}, "node 'v' has no label 'x'"),
+        ([labelled(math.nan)], [labelled(1)], {"node_label": ["atom"]}, "not NaN"),
         (
             [labelled(1)],
             [labelled(2)],

@@ -94,6 +94,16 @@ bool solve_all(const AssignmentBatch& batch, int threads) {
 
 }  // namespace
 
+bool solve_with_prices(const double* cost, int size, int* row_of, double* prices) {
+  const Arena arena(State::bytes(size), 1);
+  const State state(arena.of_thread(0), size);
+  double total;
+  if (solve(cost, size, size, size, 1, state, total)) return false;
+  std::copy_n(state.row_of, size, row_of);
+  std::copy_n(state.price, size, prices);
+  return true;
+}
+
 bool solve_assignments(const AssignmentBatch& batch, int threads) {
   switch (batch.dtype) {
     case kFloat32: return solve_all<float>(batch, threads);
