@@ -15,10 +15,12 @@
 
 namespace g2n2 {
 
-enum Status { kSolved, kInvalid, kInfeasible, kIntegerRange, kBadSize };
+// Only the CUDA solver gives up, and only for a caller that then hands the problem to the CPU.
+enum Status { kSolved, kInvalid, kInfeasible, kIntegerRange, kBadSize, kGaveUp };
 enum Dtype { kFloat32, kFloat64, kInt64, kUInt64 };
 
-constexpr int kLongestSide = 16384;  // of a problem, so that int16 holds an index
+constexpr int kLongestSide = 16384;  // of a matching or a problem on a GPU, so that int16 holds an index
+constexpr int64_t kLongestCpuSide = 1 << 24, kMostCpuEntries = int64_t(1) << 31;
 constexpr double kInf = std::numeric_limits<double>::infinity();
 // Path sums and prices outgrow the entries, so a matrix with a finite entry past kHuge is scaled, which is exact.
 constexpr double kHuge = 0x1p960, kShrink = 0x1p-64;
@@ -148,13 +150,18 @@ struct MatchingGradient {
   void* nodes;  // [left.num_nodes, width]
 };
 
+// Tells any thread of a CPU call whether the call should end. Its results are then left unfinished.
+struct Watch {
+  virtual bool is_interrupted() = 0;
+};
+
 G2N2_DECLARE_PER_ISA(
     // Returns whether any problem failed.
-    bool solve_assignments(const AssignmentBatch& batch, int threads);
+    bool solve_assignments(const AssignmentBatch& batch, int threads, Watch& watch);
     // One square problem: each column's row, and prices at which that row finds it cheapest. False if infeasible.
     bool solve_with_prices(const double* cost, int size, int* row_of, double* prices);
-    void matching_forward(const Matching& matching, void* distances, int threads);
-    void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads);)
+    void matching_forward(const Matching& matching, void* distances, int threads, Watch& watch);
+    void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads, Watch& watch);)
 
 namespace cuda {
 
@@ -162,7 +169,8 @@ namespace cuda {
 const char* obstacle();
 bool needs_workspace(const AssignmentBatch& batch);
 // `workspace` is as large as the costs, where it is needed. With `wait`, returns whether any problem failed.
-bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, uintptr_t stream);
+// A problem of over 32 columns gives up if it is on course to take more than `patience` steps, unless that is 0.
+bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, int patience, uintptr_t stream);
 // `workspace` holds `matching_workspace` float64 values.
 int64_t matching_workspace(const Matching& matching);
 void matching_forward(const Matching& matching, void* distances, double* workspace, uintptr_t stream);

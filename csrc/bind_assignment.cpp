@@ -3,6 +3,9 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -40,6 +43,37 @@ MatchingGradient unpack(const GradientFields& fields) {
   return {(void*)upstream, left_stride, right_stride, (void*)nodes};
 }
 
+// Runs Python's signal handlers now and then during a call, on the thread that made it.
+class Signals : public Watch {
+ public:
+  bool is_interrupted() override {
+    using namespace std::chrono;
+    if (raised_ || std::this_thread::get_id() != caller_) return raised_;
+    const auto now = steady_clock::now();
+    if (last_ == steady_clock::time_point()) last_ = now;  // so that a short call never waits for the GIL
+    if (now - last_ < milliseconds(100)) return false;
+    last_ = now;
+    const py::gil_scoped_acquire locked;
+    return raised_ = PyErr_CheckSignals() != 0;
+  }
+
+  // Calls run(watch) without the GIL, and then raises what a handler raised.
+  template <class Run>
+  static void watch(Run run) {
+    Signals signals;
+    {
+      const py::gil_scoped_release unlocked;
+      run(signals);
+    }
+    if (signals.raised_) throw py::error_already_set();
+  }
+
+ private:
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::chrono::steady_clock::time_point last_;
+  std::atomic<bool> raised_ = false;
+};
+
 template <class T>
 bool holds(py::handle object) {
   return py::isinstance<py::array_t<T, py::array::c_style>>(object);
@@ -56,17 +90,17 @@ py::object solve_array(py::handle object, bool maximize, int isa) {
   else return py::none();
   const auto cost = py::reinterpret_borrow<py::array>(object);
   const bool aligned = Address(cost.data()) % (dtype == kFloat32 ? 4 : 8) == 0;
-  if (!aligned || cost.ndim() != 2 || std::max(cost.shape(0), cost.shape(1)) > kLongestSide) return py::none();
+  if (!aligned || cost.ndim() != 2) return py::none();
+  if (std::max(cost.shape(0), cost.shape(1)) > kLongestCpuSide || cost.size() > kMostCpuEntries) return py::none();
 
   const int rows = cost.shape(0), cols = cost.shape(1);
   std::vector<int64_t> columns(rows);
   int64_t total;
   int32_t status;
-  {
-    const py::gil_scoped_release unlocked;
+  Signals::watch([&](Watch& watch) {
     G2N2_FOR_ISA(Isa(isa), solve_assignments)(
-        {cost.data(), dtype, 1, rows, cols, nullptr, nullptr, maximize, columns.data(), &total, &status}, 1);
-  }
+        {cost.data(), dtype, 1, rows, cols, nullptr, nullptr, maximize, columns.data(), &total, &status}, 1, watch);
+  });
   if (status) return py::int_(status);
   py::array_t<int64_t> matched_rows(std::min(rows, cols)), matched_cols(std::min(rows, cols));
   int64_t *row = matched_rows.mutable_data(), *column = matched_cols.mutable_data();
@@ -78,35 +112,35 @@ py::object solve_array(py::handle object, bool maximize, int isa) {
 }  // namespace
 
 void bind_assignment(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
   module.attr("longest_assignment_side") = kLongestSide;
+  module.attr("cpu_assignment_limits") = py::make_tuple(kLongestCpuSide, kMostCpuEntries);
   module.def("solve_array", solve_array);
-  module.def(
-      "solve_assignments",
-      [](const BatchFields& batch, int isa, int threads) {
-        return G2N2_FOR_ISA(Isa(isa), solve_assignments)(unpack(batch), threads);
-      },
-      unlocked);
-  module.def(
-      "matching_forward",
-      [](const MatchingFields& matching, Address distances, int isa, int threads) {
-        G2N2_FOR_ISA(Isa(isa), matching_forward)(unpack(matching), (void*)distances, threads);
-      },
-      unlocked);
-  module.def(
-      "matching_backward",
-      [](const MatchingFields& matching, const GradientFields& gradient, int isa, int threads) {
-        G2N2_FOR_ISA(Isa(isa), matching_backward)(unpack(matching), unpack(gradient), threads);
-      },
-      unlocked);
+  module.def("solve_assignments", [](const BatchFields& batch, int isa, int threads) {
+    bool failed = false;
+    Signals::watch([&](Watch& watch) {
+      failed = G2N2_FOR_ISA(Isa(isa), solve_assignments)(unpack(batch), threads, watch);
+    });
+    return failed;
+  });
+  module.def("matching_forward", [](const MatchingFields& matching, Address distances, int isa, int threads) {
+    Signals::watch([&](Watch& watch) {
+      G2N2_FOR_ISA(Isa(isa), matching_forward)(unpack(matching), (void*)distances, threads, watch);
+    });
+  });
+  module.def("matching_backward", [](const MatchingFields& matching, const GradientFields& grad, int isa, int threads) {
+    Signals::watch([&](Watch& watch) {
+      G2N2_FOR_ISA(Isa(isa), matching_backward)(unpack(matching), unpack(grad), threads, watch);
+    });
+  });
 
 #ifdef G2N2_CUDA
+  const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("cuda_obstacle", cuda::obstacle);
   module.def("cuda_needs_workspace", [](const BatchFields& batch) { return cuda::needs_workspace(unpack(batch)); });
   module.def(
       "cuda_solve_assignments",
-      [](const BatchFields& batch, Address workspace, bool wait, Address stream) {
-        return cuda::solve_assignments(unpack(batch), (void*)workspace, wait, stream);
+      [](const BatchFields& batch, Address workspace, bool wait, int patience, Address stream) {
+        return cuda::solve_assignments(unpack(batch), (void*)workspace, wait, patience, stream);
       },
       unlocked);
   module.def("cuda_matching_workspace",

@@ -133,7 +133,7 @@ __global__ void solve_by_warps(const AssignmentBatch batch, int* failed) {
 
 template <class T, int K>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    solve_by_blocks(const AssignmentBatch batch, T* workspace, int* failed) {
+    solve_by_blocks(const AssignmentBatch batch, T* workspace, int* failed, int patience) {
   Problem<T, Block> problem(batch, blockIdx.x);
   const int rows = problem.shape.rows, cols = problem.shape.cols;
   const BlockState state(max(batch.rows, batch.cols));
@@ -146,14 +146,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
   double total = 0;
   if (problem.is_open())
-    problem.status = BlockSolver<T, K>(cost, stride, rows, cols, problem.sign(), state).solve(total);
+    problem.status = BlockSolver<T, K>(cost, stride, rows, cols, problem.sign(), state).solve(total, patience);
   problem.report(total, failed);
   if (problem.is_open())
     for (int j = threadIdx.x; j < cols; j += blockDim.x) problem.match(state.links[j].row, j);
 }
 
 template <class T>
-void enqueue(const AssignmentBatch& batch, void* workspace, int* failed, uintptr_t stream) {
+void enqueue(const AssignmentBatch& batch, void* workspace, int* failed, int patience, uintptr_t stream) {
   const int longest = std::max(batch.rows, batch.cols);
   if (longest <= kWarp) {
     const size_t tiles = kWarpsPerBlock * sizeof(T) * batch.rows * batch.cols;
@@ -163,7 +163,7 @@ void enqueue(const AssignmentBatch& batch, void* workspace, int* failed, uintptr
   }
   with_block_shape(longest, [&](auto k, int threads) {
     launch(solve_by_blocks<T, decltype(k)::value>, batch.count, threads, BlockState::bytes(threads, longest), stream,
-           batch, static_cast<T*>(workspace), failed);
+           batch, static_cast<T*>(workspace), failed, patience);
   });
 }
 
@@ -193,10 +193,10 @@ bool needs_workspace(const AssignmentBatch& batch) {
   return std::max(batch.rows, batch.cols) > kWarp && (may_be_tall || batch.dtype == kInt64 || batch.dtype == kUInt64);
 }
 
-bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, uintptr_t stream) {
+bool solve_assignments(const AssignmentBatch& batch, void* workspace, bool wait, int patience, uintptr_t stream) {
   int* failed = wait ? cleared_flag() : nullptr;
-  if (batch.dtype == kFloat32) enqueue<float>(batch, workspace, failed, stream);
-  else enqueue<double>(batch, workspace, failed, stream);
+  if (batch.dtype == kFloat32) enqueue<float>(batch, workspace, failed, patience, stream);
+  else enqueue<double>(batch, workspace, failed, patience, stream);
   if (wait) check(cudaStreamSynchronize(reinterpret_cast<cudaStream_t>(stream)));
   return wait && *failed;
 }

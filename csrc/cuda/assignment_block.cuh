@@ -61,12 +61,16 @@ class BlockSolver {
   __device__ BlockSolver(const T* cost, int stride, int rows, int cols, float sign, BlockState state)
       : cost_(cost), stride_(stride), rows_(rows), cols_(cols), sign_(sign), factor_(sign), s_(state) {}
 
-  __device__ __forceinline__ Status solve(double& total) {
+  // Gives up once the rows so far put it on course for more than `patience` steps, unless that is 0.
+  __device__ __forceinline__ Status solve(double& total, int patience = 0) {
     if (!start()) return kInvalid;
     for (int first = 0; first < rows_; first += kWarp) {
       const int i = first + lane_index();
-      for (unsigned waiting = __ballot_sync(kAll, i < rows_ && s_.choices[i] < 0); waiting; waiting &= waiting - 1)
-        if (!search(first + first_lane(waiting))) return kInfeasible;
+      for (unsigned waiting = __ballot_sync(kAll, i < rows_ && s_.choices[i] < 0); waiting; waiting &= waiting - 1) {
+        const int root = first + first_lane(waiting);
+        if (patience && steps_ > rows_ / 2 && float(steps_) * rows_ > float(patience) * root) return kGaveUp;
+        if (!search(root)) return kInfeasible;
+      }
     }
     double sum = 0;
     for (int j = threadIdx.x; j < cols_; j += blockDim.x)
@@ -226,7 +230,7 @@ class BlockSolver {
     const int warps = blockDim.x / kWarp, lane = lane_index();
     double bound;  // the distance of the nearest free column
     int sink;
-    for (int turn = 0;; turn = warps - turn) {
+    for (int turn = 0;; turn = warps - turn, ++steps_) {
       Nominee* nominees = s_.nominees + turn;
       nominate(distance, unread, nominees);
       __syncthreads();
@@ -254,7 +258,7 @@ class BlockSolver {
   }
 
   const T* cost_;
-  int stride_, rows_, cols_;
+  int stride_, rows_, cols_, steps_ = 0;
   float sign_;
   double factor_;
   BlockState s_;

@@ -1,6 +1,7 @@
 """Hands assignment problems and matchings to the native solvers. Arguments are already checked."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ from g2n2_ext.torch_internals import current_stream
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 2, torch.uint64: 3}  # Dtype in csrc/assignment.h
 MAX_SIZE: int = C.longest_assignment_side
 CUDA_VECTOR_BYTES = 16
+WARP_SIZE = 32  # no problem of up to this many rows and columns takes long
+GAVE_UP = 5  # Status in csrc/assignment.h, which no caller sees
+# On hard costs, one CPU core takes about this long for each entry. The time of a GPU's search step is an estimate.
+CPU_SECONDS_AN_ENTRY, GPU_SECONDS_A_STEP = 8e-9, 1.5e-6
+# A GPU is always allowed this many steps. Uniform and geometric costs of 256 rows take fewer than 4 for each row.
+FEWEST_STEPS, FEWEST_STEPS_A_ROW = 512, 8
 
 
 class Side(NamedTuple):
@@ -85,6 +92,22 @@ def _is_few_and_large(cost: Tensor) -> bool:
     if not (100 <= rows <= 1536 and abs(rows - cols) <= rows // 8):
         return False
     return cost.numel() <= rows * cols * min(torch.get_num_threads(), 2)
+
+
+def _patience(problems: int, rows: int, cols: int, multiprocessors: int) -> int:
+    """The steps that each problem may take on a GPU, after which the CPU would have solved the batch sooner.
+
+    Only the CPU solver has the auction that shortens the searches on low-rank costs.
+    """
+    cpu_seconds = math.ceil(problems / torch.get_num_threads()) * rows * cols * CPU_SECONDS_AN_ENTRY
+    gpu_rounds = math.ceil(problems / (multiprocessors * max(1, 1024 // max(rows, cols, 1))))
+    steps = cpu_seconds / max(1, gpu_rounds) / GPU_SECONDS_A_STEP
+    return int(min(max(steps, FEWEST_STEPS + FEWEST_STEPS_A_ROW * min(rows, cols)), 2**30))
+
+
+@functools.cache
+def _multiprocessors(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
 
 
 def _on_cpu() -> tuple[int, int]:
@@ -166,8 +189,33 @@ def solve(
     if cost.is_cpu:
         return total, columns, status, C.solve_assignments(batch, *_on_cpu())
     workspace = torch.empty_like(cost) if C.cuda_needs_workspace(batch) else None
-    failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, device_type), wait)
+    may_give_up = wait and max(batch.rows, batch.cols) > WARP_SIZE
+    sizes = batch.problems, batch.rows, batch.cols
+    patience = _patience(*sizes, _multiprocessors(cost.get_device())) if may_give_up else 0
+    failed = _launch(cost, C.cuda_solve_assignments, batch, address(workspace, cost.dtype, device_type), wait, patience)
+    if failed and may_give_up:
+        failed = _finish_on_cpu(cost, num_rows, num_cols, maximize, (total, columns, status))
     return total, columns, status, failed
+
+
+def _finish_on_cpu(
+    cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None, maximize: bool, results: tuple[Tensor, ...]
+) -> bool:
+    """Fills in the total, columns and status of the problems that a GPU gave up. Returns whether any has failed."""
+    status = results[2]
+    left = (status.flatten() == GAVE_UP).nonzero()[:, 0]
+
+    def by_problem(tensor: Tensor) -> Tensor:
+        return tensor.view(status.numel(), *tensor.shape[status.dim() :])
+
+    def those_left(tensor: Tensor) -> Tensor:
+        signed = tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor  # which a GPU can index
+        return by_problem(signed)[left].cpu().view(tensor.dtype)
+
+    rows, cols = (None if sizes is None else those_left(sizes) for sizes in (num_rows, num_cols))
+    for result, found in zip(results, solve(those_left(cost), rows, cols, maximize, True)[:3], strict=True):
+        by_problem(result)[left] = found.to(result.device)
+    return bool(status.any())
 
 
 def solve_array(cost: object, maximize: bool) -> tuple[np.ndarray, np.ndarray] | int | None:

@@ -177,11 +177,12 @@ Workload = SolverWorkload | MatchingWorkload
 
 _TABLE = [(4096, 10, 10), (1024, 30, 30), (128, 100, 100), (16, 300, 300), (4, 1000, 1000), (256, 300, 20)]
 _BATCHES = [(4096, 10, 10), (4096, 30, 30), (208, 300, 100), (208, 300, 300), (208, 300, 600)]
+_HARD = [(100, 100), (300, 300), (1000, 1000), (999, 1000), (900, 1000), (500, 1000)]
 GROUPS: dict[str, list[Workload]] = {
     "solver": [SolverWorkload(costs, *shape) for costs in ("uniform", "points", "digits") for shape in _TABLE],
     "solver-batches": [SolverWorkload("uniform", *shape) for shape in _BATCHES],
     "solver-large": [SolverWorkload("uniform", *shape) for shape in [(1, 500, 500), (1, 2000, 2000), (8, 1500, 1500)]],
-    "solver-hard": [SolverWorkload("products", 1, size, size) for size in (100, 300, 1000)],
+    "solver-hard": [SolverWorkload("products", 1, *shape) for shape in _HARD],
     "solver-dropin": [SolverWorkload("uniform", 100, 10, 10, dropin=True)],
     "matching": [MatchingWorkload("matching-pairs", 2000, False), MatchingWorkload("matching-cdist", 48, True)],
 }

@@ -1,6 +1,8 @@
 """Exact linear assignment on batches of ragged cost matrices."""
 
 import enum
+import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from g2n2_ext.backends import assignment as backend
 from g2n2_ext.backends.assignment import MAX_SIZE
 from g2n2_ext.forks import use_one_thread_if_forked
-from g2n2_ext.native import are_ordinary
+from g2n2_ext.native import C, are_ordinary
 from g2n2_ext.torch_internals import is_transformed
 
 Sizes = Tensor | Sequence[int] | int | None
@@ -39,17 +41,41 @@ class Assignment(NamedTuple):
     total: Tensor
     status: Tensor
 
+    def indices(self) -> Any:
+        """Each problem's matched rows, in order, and their columns, as SciPy gives them but in int64 CPU tensors.
+
+        One matrix gives `(rows, columns)`, and each batch axis adds a list around that. It waits for a GPU once.
+        """
+        *batch, length = self.columns.shape
+        columns = self.columns.cpu().reshape(math.prod(batch), length)
+        matched = columns >= 0
+        counts = matched.sum(1).tolist()
+        found = zip(matched.nonzero()[:, 1].contiguous().split(counts), columns[matched].split(counts), strict=True)
+
+        def nested(shape: list[int]) -> Any:
+            return [nested(shape[1:]) for _ in range(shape[0])] if shape else next(found)
+
+        return nested(batch)
+
 
 def linear_assignment(
-    cost: Tensor, num_rows: Sizes = None, num_cols: Sizes = None, maximize: bool = False, check: bool = True
+    cost: Tensor,
+    num_rows: Sizes = None,
+    num_cols: Sizes = None,
+    maximize: bool = False,
+    check: bool = True,
+    cost_limit: float | None = None,
 ) -> Assignment:
     """Match rows to distinct columns, as many as the shorter side has, at the least total cost.
 
     Args:
         cost: `[..., R, S]`, of any real dtype. `inf` forbids an entry (`-inf` with `maximize`).
-        num_rows, num_cols: `[...]`. Problem b is `cost[b, :num_rows[b], :num_cols[b]]`, and the rest may hold anything.
+        num_rows, num_cols: `[...]`, or a shape that broadcasts to it. Problem b is
+            `cost[b, :num_rows[b], :num_cols[b]]`, and the rest may hold anything.
         maximize: find the greatest total instead.
         check: raise a `ValueError` if a problem fails. Without it nothing waits for a GPU, and `status` tells.
+        cost_limit: let rows and columns stay unmatched, and minimise Σ(cost − limit) over the matches, each of which
+            then costs less than the limit. With `maximize`, each exceeds it.
 
     Example:
         >>> linear_assignment(torch.tensor([[4.0, 1.0, 3.0], [2.0, 0.0, 5.0]])).columns
@@ -68,16 +94,41 @@ def linear_assignment(
     # The dispatcher takes as long as 4,096 small problems on an H100.
     solve = _solve if are_ordinary((cost, num_rows, num_cols)) and not cost.is_meta else _solve_op
     values = cost.detach() if is_differentiated else cost
-    total, columns, status = solve(values, num_rows, num_cols, bool(maximize), bool(check))
+    limited = values if cost_limit is None else _limited(values, cost_limit, maximize)
+    total, columns, status = solve(limited, num_rows, num_cols, bool(maximize), bool(check))
+    if cost_limit is not None:  # A match at the limit stands for none.
+        chosen = _chosen_entries(limited, columns)
+        kept = chosen != (float(cost_limit) if limited.is_floating_point() else int(cost_limit))
+        columns, sums = columns.where(kept, -1), (chosen * kept).sum(-1)
+        total = sums.where(status == 0, total) if cost.is_floating_point() else sums.long()
     if is_differentiated:  # Adding zeros leaves the solver's sum as it is, and gives it every kind of derivative.
         chosen = _chosen_entries(cost, columns).to(total.dtype)
         total = total + (chosen - chosen.detach()).sum(-1)
     return Assignment(columns, total, status)
 
 
-def check_size(rows: int, cols: int) -> None:
-    if rows > MAX_SIZE or cols > MAX_SIZE:
-        raise ValueError(f"cost has {rows:,} rows and {cols:,} columns; the limit is {MAX_SIZE:,} of each")
+def check_size(rows: int, cols: int, on_cuda: bool = False) -> None:
+    if rows <= MAX_SIZE and cols <= MAX_SIZE:
+        return
+    subject, (longest, entries) = f"cost has {rows:,} rows and {cols:,} columns", C.cpu_assignment_limits
+    if max(rows, cols) > longest or rows * cols > entries:
+        raise ValueError(f"{subject}; the limit is {longest:,} of each, and {entries:,} entries")
+    if on_cuda:
+        raise ValueError(f"{subject}; on a GPU the limit is {MAX_SIZE:,} of each, so move it to the CPU")
+
+
+def _limited(cost: Tensor, limit: float, maximize: bool) -> Tensor:
+    """The costs, with the limit in place of any that is worse, in a dtype that holds both."""
+    if isinstance(limit, Tensor | bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(f"cost_limit must be a number, not {type(limit).__name__}")
+    if not -math.inf < limit < math.inf:
+        raise ValueError(f"cost_limit must be finite, not {limit}; leave it out to match all that can be")
+    _check_arguments(cost, None, None)
+    if cost.is_floating_point() or cost.dtype == torch.uint64 or limit != int(limit) or abs(limit) >= 2**63:
+        cost, limit = cost.to(torch.float32 if cost.is_mps else torch.float64), float(limit)
+    else:
+        cost, limit = cost.long(), int(limit)
+    return cost.clamp(min=limit) if maximize else cost.clamp(max=limit)
 
 
 def _chosen_entries(cost: Tensor, columns: Tensor) -> Tensor:
@@ -93,7 +144,11 @@ def _sizes(name: str, sizes: Tensor | Sequence[int] | int, cost: Tensor) -> Tens
     sizes = torch.as_tensor(sizes)
     if sizes.numel() and (sizes.is_floating_point() or sizes.is_complex() or sizes.dtype == torch.bool):
         raise TypeError(f"{name} must hold integers, not {sizes.dtype}")
-    return (sizes if sizes.dim() else sizes.expand(cost.shape[:-2])).to(cost.device, torch.int64)
+    sizes, batch = sizes.to(cost.device, torch.int64), cost.shape[:-2]
+    if sizes.shape == batch or sizes.dim() > len(batch):
+        return sizes
+    fits = all(size == full or size == 1 for size, full in zip(sizes.shape[::-1], batch[::-1], strict=False))
+    return sizes.expand(batch) if fits else sizes  # `_check_arguments` refuses what does not fit
 
 
 def _check_arguments(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | None) -> None:
@@ -103,7 +158,7 @@ def _check_arguments(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | N
         raise TypeError(f"cost must be real, not {cost.dtype}")
     if cost.layout != torch.strided or cost.is_quantized:
         raise TypeError("cost must be a dense tensor that is not quantized")
-    check_size(cost.size(-2), cost.size(-1))
+    check_size(cost.size(-2), cost.size(-1), cost.is_cuda)
     for name, sizes in ("num_rows", num_rows), ("num_cols", num_cols):
         if sizes is None:
             continue
@@ -111,7 +166,8 @@ def _check_arguments(cost: Tensor, num_rows: Tensor | None, num_cols: Tensor | N
             raise TypeError(f"{name} must be int64 on {cost.device}, not {sizes.dtype} on {sizes.device}")
         if sizes.shape != cost.shape[:-2]:
             raise ValueError(
-                f"{name} must have shape {list(cost.shape[:-2])}, one per problem, not {list(sizes.shape)}"
+                f"{name} must have shape {list(cost.shape[:-2])}, one per problem, or a shape that broadcasts to it, "
+                f"not {list(sizes.shape)}"
             )
 
 

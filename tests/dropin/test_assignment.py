@@ -17,6 +17,7 @@ READ_ONLY = np.broadcast_to(WIDE, WIDE.shape)
     WIDE, WIDE.T, WIDE[::-1, ::2], WIDE.tolist(), READ_ONLY, WIDE.astype(">f8"), WIDE.astype("f4"), WIDE.astype("f2"),
     (WIDE * 1e4).astype("i2"), (WIDE * 1e6).astype("i8"), (WIDE * 1e6).astype(">u8"), (WIDE * 2.0**63).astype("i8"),
     np.frombuffer(b"\0" + WIDE.tobytes(), offset=1).reshape(5, 8), [[2**70, 1], [3, 2]], np.eye(2, dtype=bool),
+    rng.random((20, 20_000)), rng.random((70_000, 3)).astype("f4"), rng.integers(2**40, size=(3, 40_000)),
     rng.random((90, 70)), np.ones((4, 4)), np.ones((3, 6)), np.ones((6, 3)), np.ones((0, 3)), np.ones((3, 0)), [[]],
 ])  # fmt: skip
 def test_the_result_is_scipys(cost, maximize):
@@ -50,5 +51,5 @@ def test_large_integers_are_not_rounded():
 
 def test_the_size_limit_comes_before_any_copy():
     for cost in np.broadcast_to(1, (10**6, 10**6)), torch.ones((), dtype=torch.half).expand(10**6, 10**6):
-        with pytest.raises(ValueError, match="the limit is 16,384"):
+        with pytest.raises(ValueError, match="the limit is 16,777,216"):
             linear_sum_assignment(cost)

@@ -46,7 +46,7 @@ class Emulator:
     """Has the solver functions of `g2n2_ext._C`."""
 
     def __init__(self, program, reverse):
-        self.reverse = reverse
+        self.reverse, self.patience = reverse, 0
         environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
         self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
@@ -75,7 +75,7 @@ class Emulator:
         inputs = memory(cost, count * rows * cols * itemsize(dtype)), dtype, count, rows, cols
         sizes = memory(num_rows, count * 8), memory(num_cols, count * 8)
         outputs = memory(columns, count * rows * 8), memory(total, count * 8), memory(status, count * 4)
-        return bool(self.call(0, *inputs, *sizes, maximize, *outputs))
+        return bool(self.call(0, *inputs, *sizes, maximize, *outputs, self.patience))
 
     def matching_forward(self, matching, distances, *_):
         left, right, dtype, _, _, all_pairs = matching

@@ -32,7 +32,7 @@ int64_t serve(int64_t call) {
                                 int(number()),     tensor<int64_t>(), tensor<int64_t>(), bool(number()),
                                 tensor<int64_t>(), tensor(),          tensor<int32_t>()};
     std::vector<char> workspace(cuda::needs_workspace(batch) ? tensors[0].size() : 0, -1);
-    return cuda::solve_assignments(batch, workspace.data(), true, 0);
+    return cuda::solve_assignments(batch, workspace.data(), true, int(number()), 0);
   }
   const Matching matching{graphs(), graphs(), Dtype(number()), int(number()), int(number()), bool(number())};
   if (call == 1) {

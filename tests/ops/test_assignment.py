@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from g2n2_ext import AssignmentStatus, linear_assignment
+from g2n2_ext import AssignmentStatus, linear_assignment, matching_cdist
 from g2n2_ext.backends import assignment as backend
 
 CASES = json.loads((Path(__file__).parents[1] / "cases" / "assignment.json").read_text())
@@ -145,7 +147,7 @@ def test_long_rows(solver, shape):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(300, 300), (600, 300), (1100, 1100)])
+@pytest.mark.parametrize("shape", [(300, 300), (600, 300), (299, 300), (330, 300), (150, 1200), (1100, 1100)])
 def test_large_problems_match_scipy(device, kind, shape):
     matrix = torch.from_numpy(KINDS[kind](np.random.default_rng(0), shape))
     assert_matches_scipy(matrix, False, *linear_assignment(matrix.to(device), check=False))
@@ -163,8 +165,131 @@ def test_scaling_by_a_power_of_two_scales_the_total(device, size):
             )
 
 
-def test_a_late_dead_end_is_found(device):
-    cost = torch.outer(*[torch.arange(200.0, device=device)] * 2)
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("kind", ["products", "low_rank", "unused_gates", "forbidden_products"])
+def test_hard_rectangles_match_scipy(solver, kind, maximize):
+    if solver.emulated:
+        pytest.skip("only the CPU solver has an auction")
+    rng = np.random.default_rng(0)
+    shapes = [(rows, rows + extra) for rows in (130, 257) for extra in (1, 2, 7, 64, 250)]
+    for shape in shapes:
+        matrix = torch.from_numpy(KINDS[kind](rng, shape) * (-1 if maximize else 1))
+        for cost in matrix, matrix.T:
+            assert_matches_scipy(cost, maximize, *linear_assignment(cost.to(solver.device), maximize=maximize))
+
+
+def test_problems_that_a_gpu_gives_up_are_finished_on_the_cpu(solver, monkeypatch):
+    if not solver.emulated:
+        pytest.skip("this follows the steps of a checked call on a GPU")
+    cost = torch.rand(2, 2, 60, 61)
+    cost[0, 1] = cost[1, 1] = torch.outer(torch.arange(60), torch.arange(61))
+    cost[1, 1, 55:, 4:] = math.inf
+    rows = torch.tensor([[60, 58], [20, 60]])
+    backend.C.patience = 600
+    total, columns, status, failed = backend.solve(cost, rows, None, False, True)
+    assert failed and status.tolist() == [[0, backend.GAVE_UP]] * 2
+    monkeypatch.undo()
+    assert backend._finish_on_cpu(cost, rows, None, False, (total, columns, status))
+    assert status.tolist() == [[0, 0], [0, AssignmentStatus.INFEASIBLE]]
+    expected = linear_assignment(cost, rows, check=False)
+    torch.testing.assert_close((columns, total), expected[:2], equal_nan=True)
+
+
+def test_a_gpu_keeps_batches_that_it_solves_sooner_than_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    longest_search = 100 * 100 // 2
+    assert backend._patience(1, 100, 100, 132) < longest_search < backend._patience(4096, 100, 100, 132)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint64])
+def test_low_rank_costs_on_a_gpu_are_solved_whichever_way(dtype):
+    cost = torch.randint(1000, (3, 400, 500))
+    cost[1] = torch.outer(torch.arange(400), torch.arange(500))
+    result = linear_assignment(cost.to(dtype).cuda(), [400, 390, 0])
+    assert result.total.tolist() == linear_assignment(cost, [400, 390, 0]).total.tolist()
+
+
+def assert_meets_limit(matrix, limit, columns, total):
+    """Against SciPy on the problem in which each row has a column of its own, at the limit."""
+    staying = np.where(np.eye(len(matrix)), limit, np.inf)
+    extended = np.hstack([matrix.double().numpy(), staying])
+    best = sum(Fraction(entry) - Fraction(limit) for entry in extended[linear_sum_assignment(extended)])
+    chosen = [matrix[row, column].item() for row, column in enumerate(columns.tolist()) if column >= 0]
+    assert len(chosen) == len(set(columns.tolist()) - {-1}) and all(entry < limit for entry in chosen)
+    assert sum(Fraction(entry) - Fraction(limit) for entry in chosen) == best and total.item() == sum(chosen)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "negative", "ties", "gated", "forbidden", "products"])
+def test_a_cost_limit_agrees_with_scipy(solver, kind):
+    rng, longest = np.random.default_rng(0), 36 if solver.emulated else 150
+    for size, maximize in (12, False), (12, True), (longest, False):
+        shapes = [*rng.integers(1, size + 1, (2, 2)).tolist(), (size, size), (0, size)]
+        matrices = [torch.from_numpy(KINDS[kind](rng, shape)) if shape[0] else None for shape in shapes]
+        matrices[3] = matrices[2][:0]
+        sign = -1 if maximize else 1
+        batch = padded([sign * matrix for matrix in matrices], size, size, solver.device)
+        for limit in 0.0625, 2, -1:
+            result = linear_assignment(*batch, maximize, cost_limit=sign * limit)
+            assert result.total.dtype == (torch.int64 if kind == "ties" else torch.float64)
+            for matrix, columns, total in zip(matrices, result.columns, sign * result.total, strict=True):
+                assert_meets_limit(matrix, limit, columns, total)
+
+
+def test_a_cost_limit_leaves_gated_rows_and_columns_unmatched(device):
+    cost = torch.tensor([[1, 4, math.inf], [4, 9, math.inf], [math.inf] * 3], device=device, requires_grad=True)
+    columns, total, _ = linear_assignment(cost, cost_limit=5)  # two matches of 4 save less than one of 1
+    assert columns.tolist() == [0, -1, -1] and total == 1
+    assert torch.autograd.grad(total, cost)[0].tolist() == [[1, 0, 0], [0, 0, 0], [0, 0, 0]]
+    assert linear_assignment(cost, cost_limit=8).columns.tolist() == [1, 0, -1]
+    compiled = torch.compile(linear_assignment, fullgraph=True, backend="aot_eager")
+    assert compiled(cost, cost_limit=8.0, check=False).total == 8
+    spoilt = linear_assignment(cost * 0, cost_limit=5, check=False)
+    assert spoilt.status == AssignmentStatus.INVALID and spoilt.total.isnan() and (spoilt.columns == -1).all()
+
+
+def test_a_cost_limit_is_not_rounded_to_the_costs_dtype(device):
+    half = torch.tensor([[1.0]], dtype=torch.half, device=device)
+    assert linear_assignment(half, cost_limit=1.0001).columns == 0 == linear_assignment(half, cost_limit=1).columns + 1
+    wide = torch.tensor([[2**60 + 2, 2**60 + 1]], device=device)
+    assert linear_assignment(wide, cost_limit=2**60 + 2).total.item() == 2**60 + 1
+
+
+def test_sizes_broadcast_over_layers_and_results_come_as_index_lists(device):
+    cost, targets = torch.rand(3, 4, 9, 5, device=device), [5, 0, 2, 3]
+    layers = linear_assignment(cost, [[9], [8], [1]], targets).indices()
+    for layer, queries, images in zip(cost.cpu(), [9, 8, 1], layers, strict=True):
+        for matrix, count, found in zip(layer, targets, images, strict=True):
+            expected = linear_sum_assignment(matrix[:queries, :count].numpy())
+            torch.testing.assert_close(found, tuple(map(torch.from_numpy, expected)))
+    rows, columns = linear_assignment(torch.tensor([[5, 1], [9, 9], [1, 5]], device=device)).indices()
+    assert (rows.tolist(), columns.tolist()) == ([0, 2], [1, 0])
+    assert linear_assignment(cost[:2, :0]).indices() == [[], []]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_ends_a_long_call(threads):
+    """These 160,000 large problems would take most of an hour."""
+    nodes, ptr, cost = torch.rand(400 * 1100, 2), torch.arange(401) * 1100, torch.rand(60, 70).double()
+
+    def ring(*_):
+        raise KeyboardInterrupt
+
+    before, handler = torch.get_num_threads(), signal.signal(signal.SIGVTALRM, ring)
+    torch.set_num_threads(threads)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            matching_cdist(nodes, ptr, nodes / 2, ptr)
+        assert_matches_scipy(cost, False, *linear_assignment(cost))
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("cols", [200, 230])
+def test_a_late_dead_end_is_found(device, cols):
+    cost = torch.outer(torch.arange(200.0), torch.arange(cols)).to(device)
     cost[-20:, 19:] = math.inf
     assert linear_assignment(cost, check=False).status == AssignmentStatus.INFEASIBLE
 
@@ -253,8 +378,13 @@ def test_errors_name_the_problem_and_the_cause(device):
 
 def test_bad_arguments_are_refused():
     cost = torch.rand(2, 3, 3)
-    with pytest.raises(ValueError, match="the limit is 16,384"):
+    with pytest.raises(ValueError, match="the limit is 16,777,216 of each, and 2,147,483,648 entries"):
         linear_assignment(torch.zeros(()).expand(10**6, 10**6))
+    with FakeTensorMode(), pytest.raises(ValueError, match="on a GPU the limit is 16,384"):
+        linear_assignment(torch.empty(2, 20_000, device="cuda"))
+    for limit in math.inf, math.nan, "1", torch.ones(()):
+        with pytest.raises((TypeError, ValueError), match="cost_limit must be"):
+            linear_assignment(cost, cost_limit=limit)
     with pytest.raises(ValueError, match="must have shape"):
         linear_assignment(cost[0, 0])
     with pytest.raises(ValueError, match=r"num_rows must have shape \[2\]"):

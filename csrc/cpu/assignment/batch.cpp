@@ -9,9 +9,10 @@ namespace {
 
 // `to` gets `shape.rows` rows of whole vectors from the columns of `from`.
 template <class T>
-void copy_transposed(const T* from, int64_t stride, Shape shape, Doubles* to) {
+void copy_transposed(const T* from, int64_t stride, Shape shape, Doubles* to, Lookout& lookout) {
   const int vectors = vectors_for(shape.cols);
   for (int k = 0; k < vectors; ++k) {
+    if (k % 64 == 63) lookout.spend(64 * kLanes * shape.rows);
     const T* sources[kLanes];
     for (int r = 0; r < kLanes; ++r) sources[r] = from + std::min(k * kLanes + r, shape.cols - 1) * stride;
     for (int i = 0; i < shape.rows; i += kLanes) {
@@ -31,7 +32,7 @@ template <class T>
 Status solve_floats(const T* cost, int64_t stride, Shape shape, double sign, const State& state, double* copy,
                     double* total) {
   if (!shape.transposed) return solve(cost, stride, shape.rows, shape.cols, sign, state, *total);
-  copy_transposed(cost, stride, shape, reinterpret_cast<Doubles*>(copy));
+  copy_transposed(cost, stride, shape, reinterpret_cast<Doubles*>(copy), state.lookout);
   return solve(copy, vectors_for(shape.cols) * kLanes, shape.rows, shape.cols, sign, state, *total);
 }
 
@@ -47,7 +48,7 @@ Status solve_integers(const T* cost, int64_t stride, Shape shape, double sign, c
     }
   if (!span_is_exact(uint64_t(largest) - uint64_t(smallest), shape.rows)) return kIntegerRange;
   const int64_t width = vectors_for(shape.cols) * kLanes;
-  for (int i = 0; i < shape.rows; ++i)
+  for (int i = 0; i < shape.rows; ++i, state.lookout.spend(shape.cols))
     for (int j = 0; j < shape.cols; ++j)
       copy[i * width + j] = double(int64_t(cost[shape.transposed ? j * stride + i : i * stride + j] - smallest));
   double offsets;
@@ -56,7 +57,7 @@ Status solve_integers(const T* cost, int64_t stride, Shape shape, double sign, c
 }
 
 template <class T>
-bool solve_all(const AssignmentBatch& batch, int threads) {
+bool solve_all(const AssignmentBatch& batch, int threads, Watch& watch) {
   constexpr bool integers = std::is_integral_v<T>;
   const int shorter = std::min(batch.rows, batch.cols), longer = std::max(batch.rows, batch.cols);
   const int64_t entries = int64_t(batch.rows) * batch.cols;
@@ -64,8 +65,8 @@ bool solve_all(const AssignmentBatch& batch, int threads) {
   const size_t bytes = State::bytes(longer) + (copies ? sizeof(Doubles) * shorter * vectors_for(longer) : 0);
   const double sign = batch.maximize ? -1 : 1;
   bool failed = false;
-  for_each_item(batch.count, entries, bytes, threads, [&](int64_t problem, char* memory) {
-    const State state(memory, longer);
+  for_each_item(batch.count, entries, bytes, threads, watch, [&](int64_t problem, char* memory, Lookout& lookout) {
+    const State state(memory, longer, lookout);
     double* copy = reinterpret_cast<double*>(memory + State::bytes(longer));
     const T* cost = static_cast<const T*>(batch.cost) + problem * entries;
     auto* total = static_cast<std::conditional_t<integers, int64_t, double>*>(batch.total) + problem;
@@ -96,7 +97,8 @@ bool solve_all(const AssignmentBatch& batch, int threads) {
 
 bool solve_with_prices(const double* cost, int size, int* row_of, double* prices) {
   const Arena arena(State::bytes(size), 1);
-  const State state(arena.of_thread(0), size);
+  Lookout lookout(nullptr);
+  const State state(arena.of_thread(0), size, lookout);
   double total;
   if (solve(cost, size, size, size, 1, state, total)) return false;
   std::copy_n(state.row_of, size, row_of);
@@ -104,12 +106,12 @@ bool solve_with_prices(const double* cost, int size, int* row_of, double* prices
   return true;
 }
 
-bool solve_assignments(const AssignmentBatch& batch, int threads) {
+bool solve_assignments(const AssignmentBatch& batch, int threads, Watch& watch) {
   switch (batch.dtype) {
-    case kFloat32: return solve_all<float>(batch, threads);
-    case kFloat64: return solve_all<double>(batch, threads);
-    case kInt64: return solve_all<int64_t>(batch, threads);
-    default: return solve_all<uint64_t>(batch, threads);
+    case kFloat32: return solve_all<float>(batch, threads, watch);
+    case kFloat64: return solve_all<double>(batch, threads, watch);
+    case kInt64: return solve_all<int64_t>(batch, threads, watch);
+    default: return solve_all<uint64_t>(batch, threads, watch);
   }
 }
 

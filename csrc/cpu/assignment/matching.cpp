@@ -79,7 +79,7 @@ class Distances {
 };
 
 template <class T, int P>
-void forward(const Matching& matching, T* out, int threads) {
+void forward(const Matching& matching, T* out, int threads, Watch& watch) {
   using D = Distances<T, P>;
   using Vector = typename D::Vector;
   const Graphs &left = matching.left, &right = matching.right;
@@ -93,8 +93,8 @@ void forward(const Matching& matching, T* out, int threads) {
   const int64_t runs = matching.all_pairs ? (right.count + run - 1) / run : 1;
   const int64_t effort = run * left.max_size * right.max_size * (1 + width / 32);
 
-  auto work = [&](int64_t item, char* memory) {
-    const State state(memory, longest);
+  auto work = [&](int64_t item, char* memory, Lookout& lookout) {
+    const State state(memory, longest, lookout);
     Vector *lanes = reinterpret_cast<Vector*>(memory + State::bytes(longest)), *distances = lanes + lane_vectors;
     double* norms = reinterpret_cast<double*>(distances + distance_vectors);
     double* cost = norms + vectors_for(longest) * kLanes;
@@ -139,11 +139,11 @@ void forward(const Matching& matching, T* out, int threads) {
         if (const int i = state.row_of[j]; i >= 0) of_col[j] = i, of_row[i] = j;
     }
   };
-  for_each_item(left.count * runs, effort, State::bytes(longest) + vectors * sizeof(Vector), threads, work);
+  for_each_item(left.count * runs, effort, State::bytes(longest) + vectors * sizeof(Vector), threads, watch, work);
 }
 
 template <class T, int P>
-void backward(const Matching& matching, const MatchingGradient& gradient, int threads) {
+void backward(const Matching& matching, const MatchingGradient& gradient, int threads, Watch& watch) {
   const Graphs &left = matching.left, &right = matching.right;
   const int64_t width = matching.width, meetings = matching.all_pairs ? right.count : 1;
   auto gather = [&](int64_t node, int64_t a) {
@@ -166,14 +166,14 @@ void backward(const Matching& matching, const MatchingGradient& gradient, int th
     }
   };
   constexpr int64_t kRun = 32;  // nodes that share one search for their graph
-  auto work = [&](int64_t item, char*) {
+  auto work = [&](int64_t item, char*, Lookout&) {
     int64_t a = graph_of(left, item * kRun);
     for (int64_t node = item * kRun; node < std::min((item + 1) * kRun, left.num_nodes); ++node) {
       while (a < left.count && left.ptr[a + 1] <= node) ++a;
       gather(node, a);
     }
   };
-  for_each_item((left.num_nodes + kRun - 1) / kRun, kRun * meetings * (1 + width / 8), 0, threads, work);
+  for_each_item((left.num_nodes + kRun - 1) / kRun, kRun * meetings * (1 + width / 8), 0, threads, watch, work);
 }
 
 void check_offsets(const Matching& matching) {
@@ -185,17 +185,17 @@ void check_offsets(const Matching& matching) {
 
 }  // namespace
 
-void matching_forward(const Matching& matching, void* distances, int threads) {
+void matching_forward(const Matching& matching, void* distances, int threads, Watch& watch) {
   check_offsets(matching);
   with_norm(matching, [&](auto zero, auto p) {
     using T = decltype(zero);
-    forward<T, p>(matching, static_cast<T*>(distances), threads);
+    forward<T, p>(matching, static_cast<T*>(distances), threads, watch);
   });
 }
 
-void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads) {
+void matching_backward(const Matching& matching, const MatchingGradient& gradient, int threads, Watch& watch) {
   check_offsets(matching);
-  with_norm(matching, [&](auto zero, auto p) { backward<decltype(zero), p>(matching, gradient, threads); });
+  with_norm(matching, [&](auto zero, auto p) { backward<decltype(zero), p>(matching, gradient, threads, watch); });
 }
 
 }  // namespace g2n2::G2N2_ISA

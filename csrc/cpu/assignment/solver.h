@@ -3,10 +3,14 @@
 // A column has a price, and a row pays cost + price for it. A matched row pays the least it can, so its edge is tight.
 // Rows first take their cheapest column if it is free; each remaining row then searches for the nearest free column.
 // On long rows, bids shorten the searches.
+//
+// A rectangle's unused columns must be its cheapest, which an auction's prices do not ensure. So from an auction on, a
+// spare row of zeros holds cols - rows columns. That makes the problem square, and any prices a right start.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "assignment.h"
 #include "state.h"
@@ -44,6 +48,7 @@ class Solver {
   G2N2_INLINE int blocks() const { return Vectors ? 1 : (cols_ + kBlock - 1) / kBlock; }
   G2N2_INLINE int tail() const { return cols_ - (vectors() - 1) * kLanes; }
   G2N2_INLINE const T* row(int i) const { return cost_ + i * stride_; }
+  G2N2_INLINE bool is_spare(int i) const { return !Vectors && i == rows_; }
   G2N2_INLINE static Doubles* lanes(double* array) { return reinterpret_cast<Doubles*>(array); }
 
   G2N2_INLINE uint64_t columns_in(int block) const { return ~uint64_t(0) >> std::max(0, (block + 1) * kBlock - cols_); }
@@ -127,19 +132,26 @@ class Solver {
   }
 
   bool match_long_rows() {
-    for (bool may_auction = rows_ == cols_;; may_auction = false) {
-      const int waiting = outbid(match_cheapest(may_auction ? 0 : -kInf));  // the column minima leave no cost below 0
+    for (bool may_auction = true;; may_auction = false) {
+      const double floor = may_auction && rows_ == cols_ ? 0 : -kInf;  // the column minima leave no cost below 0
+      const int waiting = outbid(match_cheapest(floor));
       int k = 0;
       for (int64_t scans = 0; k < waiting; ++k) {
         const int64_t length = search(s_.waiting[k]);
         if (!length) return false;
         scans += length;
+        s_.lookout.spend(length * cols_);
         // Searches get longer, so a forecast past 8 scans a row is several times the 25 or so that an auction takes.
-        if (may_auction && scans > 3 * rows_ && scans / (k + 1) * (waiting - k - 1) > 8 * rows_) break;
+        // A rectangle's grow more slowly, since it never runs out of free columns.
+        const int too_many = (rows_ == cols_ ? 8 : 16) * rows_;
+        if (may_auction && scans > 3 * rows_ && scans / (k + 1) * (waiting - k - 1) > too_many) break;
       }
-      if (k == waiting) return true;
+      if (k == waiting) break;
       auction();
     }
+    for (int j = 0; has_spare_row_ && j < cols_; ++j)
+      if (is_spare(s_.row_of[j])) s_.row_of[j] = -1, s_.free[j / kBlock] |= uint64_t(1) << j % kBlock;
+    return true;
   }
 
   // Sets each vector k of distances to update(k, entries of the row), and picks the nearest column, a free one if
@@ -216,6 +228,8 @@ class Solver {
       s_.free[0] = free;
     } else {
       std::fill(s_.distance + cols_, s_.distance + blocks() * kBlock, kInf);
+      if (has_spare_row_) fill_spare_row();
+      s_.lookout.spend(int64_t(rows_) * cols_);
       for (int i = 0, open_block = 0; i < rows_; ++i) {
         while (!s_.free[open_block]) ++open_block;
         const Pick pick = sweep(row(i), floor, open_block, [&](int k, Doubles c) { return c * factor + price[k]; });
@@ -233,7 +247,13 @@ class Solver {
   // Row i's cheapest column, and in `margin` how much more its next one costs.
   Pick two_cheapest(int i, double& margin) const {
     const Doubles factor = splat(factor_), *price = lanes(s_.price);
-    const Pick pick = sweep(row(i), -kInf, 0, [&](int k, Doubles c) { return c * factor + price[k]; });
+    return two_least(row(i), margin, [&](int k, Doubles c) { return c * factor + price[k]; });
+  }
+
+  template <class Offer>
+  G2N2_INLINE Pick two_least(const T* entries, double& margin, Offer offer) const {
+    s_.lookout.spend(cols_);
+    const Pick pick = sweep(entries, -kInf, 0, offer);
     const int block = pick.column / kBlock;
     Doubles next = s_.block_least[block] = splat(kInf);
     for (int k = block * kBlockVectors; k < (block + 1) * kBlockVectors; ++k)
@@ -254,7 +274,7 @@ class Solver {
       k = k + 1 < waiting ? k + 1 : tried;  // waiting[:tried] are left to the searches
       double margin;
       const Pick pick = two_cheapest(s_.waiting[k], margin);
-      const bool raises = margin > 0 && margin <= limit;
+      const bool raises = margin > 0 && margin <= limit && !is_spare(s_.row_of[pick.column]);
       if (!(pick.distance < kInf && (raises || pick.is_free))) {
         std::swap(s_.waiting[k], s_.waiting[tried++]);
         continue;
@@ -268,15 +288,49 @@ class Solver {
     return waiting;
   }
 
-  // Brings the prices of a square problem near their final values, by an auction with ever smaller increments. Any
+  // Gives the spare row the cheapest columns while all are free, and raises them to one price, which becomes 0.
+  // `paid` becomes infinite at those columns and 0 at the others, for `bid_for_spare_row`.
+  void choose_spare_columns() {
+    int* order = s_.waiting;
+    const int spare = cols_ - rows_;
+    std::iota(order, order + cols_, 0);
+    std::nth_element(order, order + spare - 1, order + cols_, [&](int a, int b) { return s_.price[a] < s_.price[b]; });
+    const double level = s_.price[order[spare - 1]];
+    std::fill_n(s_.paid, vectors() * kLanes, 0.0);
+    for (int j = 0; j < cols_; ++j) s_.price[j] = std::max(s_.price[j] - level, 0.0);
+    for (int k = 0; k < spare; ++k) take(order[k]), s_.row_of[order[k]] = rows_, s_.paid[order[k]] = kInf;
+  }
+
+  void fill_spare_row() {
+    choose_spare_columns();
+    std::fill_n(s_.paid, cols_, 0.0);
+  }
+
+  // The spare row has lost a column, and takes the cheapest of those that it lacks. All that it holds then rise to
+  // just above the next cheapest. Returns the row that lost the column, or -1.
+  int bid_for_spare_row(int lost, double most_margin, double increment) {
+    Doubles *price = lanes(s_.price), *held = lanes(s_.paid);
+    s_.paid[lost] = 0;
+    double margin;
+    const Pick pick = two_least(row(0), margin, [&](int k, Doubles) { return held[k] + price[k]; });
+    s_.paid[pick.column] = kInf;
+    const Doubles level = splat(pick.distance + std::min(margin, most_margin) + increment);
+    for (int k = 0; k < vectors(); ++k) price[k] = held[k] > 0 ? level : price[k];
+    if (pick.is_free) take(pick.column);
+    return std::exchange(s_.row_of[pick.column], rows_);
+  }
+
+  // Brings the prices near their final values, by an auction with ever smaller increments. Any
   // prices are a right start, so nothing depends on how it ends. Increments are powers of two, to keep integers exact,
   // and follow the prices found so far, since the costs' own range may be that of an unused gate.
   void auction() {
     const auto [lowest, highest] = std::minmax_element(s_.price, s_.price + cols_);
     if (!(*highest > *lowest)) return;
     const double first = std::ldexp(16.0, std::ilogb(*highest - *lowest));
+    has_spare_row_ = rows_ < cols_;
     for (double increment = first; increment > first / rows_ / rows_ * 16; increment /= 4) {
       unmatch_all();
+      if (has_spare_row_) choose_spare_columns();
       for (int i = 0; i < rows_; ++i) s_.waiting[i] = i;
       for (int waiting = rows_, k = 0, budget = 16 * rows_; budget && waiting > rows_ / 32; --budget) {
         k = k + 1 < waiting ? k + 1 : 0;
@@ -284,15 +338,17 @@ class Solver {
         const Pick pick = two_cheapest(s_.waiting[k], margin);
         if (pick.distance == kInf) return;
         s_.price[pick.column] += std::min(margin, first) + increment;
-        const int loser = std::exchange(s_.row_of[pick.column], s_.waiting[k]);
+        int loser = std::exchange(s_.row_of[pick.column], s_.waiting[k]);
         if (pick.is_free) take(pick.column);
-        s_.waiting[k] = pick.is_free ? s_.waiting[--waiting] : loser;
+        if (is_spare(loser)) loser = bid_for_spare_row(pick.column, first, increment);
+        s_.waiting[k] = loser < 0 ? s_.waiting[--waiting] : loser;
       }
     }
     // Lower each price until some row finds the column cheapest, as the column minima did at the start.
     const Doubles factor = splat(factor_);
     Doubles* lowered = lanes(s_.paid);
-    std::fill_n(lowered, vectors(), splat(kInf));
+    if (has_spare_row_) unmatch_all(), choose_spare_columns();
+    std::fill_n(lowered, vectors(), splat(has_spare_row_ ? 0 : kInf));
     for (int i = 0; i < rows_; ++i) {
       double margin;
       const double paid = two_cheapest(i, margin).distance;
@@ -310,7 +366,7 @@ class Solver {
 
   G2N2_INLINE void assign(int j, int i) {
     s_.row_of[j] = i;
-    s_.paid[j] = row(i)[j] * factor_ + s_.price[j];
+    s_.paid[j] = (is_spare(i) ? 0 : row(i)[j]) * factor_ + s_.price[j];
   }
 
   G2N2_INLINE void augment(int root, int j) {
@@ -367,18 +423,30 @@ class Solver {
       previous[k] = Longs{} - 1;
       return c * factor + price[k];
     });
-    int settled = 0;
-    while (!pick.is_free) {  // when nothing is in reach, every column ties and a free one is picked
+    int settled = 0, scans = 1;
+    for (; !pick.is_free; ++scans) {  // when nothing is in reach, every column ties and a free one is picked
       const int j = pick.column;
       const Doubles offset = splat(pick.distance - s_.paid[j]);
+      auto relax = [&](int k, Doubles offer) {
+        const Doubles through = offer + offset;
+        previous[k] = through < distance[k] ? Longs{} + j : previous[k];
+        return lesser(through, distance[k]);
+      };
+      if (is_spare(s_.row_of[j])) {  // all its columns have one price, so they are equally near
+        for (int other = 0; other < cols_; ++other)
+          if (is_spare(s_.row_of[other])) {
+            s_.settled[settled++] = {other, s_.price[other], pick.distance};
+            s_.price[other] = s_.distance[other] = kInf;
+          }
+        pick = sweep(row(root), pick.distance, 0, [&](int k, Doubles) { return relax(k, price[k]); });
+        continue;
+      }
       s_.settled[settled++] = {j, s_.price[j], pick.distance};
       const Longs here = kLaneNumbers == j % kLanes;  // whole vectors are stored, so that the next loads do not stall
       price[j / kLanes] = here ? splat(kInf) : price[j / kLanes];
       distance[j / kLanes] = here ? splat(kInf) : distance[j / kLanes];
       pick = sweep(row(s_.row_of[j]), pick.distance, 0, [&](int k, Doubles c) {
-        const Doubles through = (c * factor + price[k]) + offset;
-        previous[k] = through < distance[k] ? Longs{} + j : previous[k];
-        return lesser(through, distance[k]);
+        return relax(k, c * factor + price[k]);
       });
     }
     if (pick.distance == kInf) return 0;
@@ -388,13 +456,14 @@ class Solver {
       s_.paid[j] += pick.distance - settled_at;
     }
     augment(root, pick.column);
-    return settled + 1;
+    return scans;
   }
 
   const T* cost_;
   int64_t stride_;
   int rows_, cols_;
   double factor_;
+  bool has_spare_row_ = false;
   const State s_;
 };
 

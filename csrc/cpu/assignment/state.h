@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "lanes.h"
+#include "lookout.h"
 
 namespace g2n2::G2N2_ISA {
 namespace {
@@ -21,7 +22,7 @@ struct State {
   static size_t slots(int cols) { return (cols / kBlock + 1) * kBlock + 8; }  // the 8 keep arrays off one cache set
   static size_t bytes(int cols) { return slots(cols) * (8 * 8 + sizeof(Settled)); }
 
-  State(char* memory, int cols) {
+  State(char* memory, int cols, Lookout& lookout) : lookout(lookout) {
     auto take = [&](auto*& array) {
       array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(memory);
       memory += slots(cols) * 8;
@@ -30,6 +31,7 @@ struct State {
     take(row_of), take(waiting), take(free), take(settled);
   }
 
+  Lookout& lookout;
   double* price;
   double* paid;  // by the column's row
   double* distance;

@@ -80,7 +80,10 @@ class Relaxation {
     for (size_t m = 0; m < matches_.size(); ++m)
       if (live[m]) match_place[m] = int(matches), matches_[matches] = matches_[m], x_[matches++] = x_[m];
     for (size_t s = 0; s < owner_.size(); ++s)
-      if (slot_place[s]) slot_place[s] = int(slots), owner_[slots] = match_place[owner_[s]], price_[slots++] = price_[s];
+      if (slot_place[s]) {
+        owner_[slots] = match_place[owner_[s]], price_[slots] = price_[s];
+        slot_place[s] = int(slots++);
+      }
     links_.resize(links), saving_.resize(links), z_.resize(links);
     matches_.resize(matches), x_.resize(matches), owner_.resize(slots), price_.resize(slots);
     for (auto& link : links_)
