@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
+#include <memory>
 #include <thread>
 #include <tuple>
 #include <vector>
@@ -79,12 +81,22 @@ bool holds(py::handle object) {
   return py::isinstance<py::array_t<T, py::array::c_style>>(object);
 }
 
+// The entries, with the limit in place of any that is worse. NaN stays, for the solver to refuse.
+template <class T>
+void copy_limited(const T* from, int64_t count, double limit, bool maximize, double* to) {
+  if (maximize) std::transform(from, from + count, to, [=](double entry) { return entry < limit ? limit : entry; });
+  else std::transform(from, from + count, to, [=](double entry) { return entry > limit ? limit : entry; });
+}
+
 // SciPy's result for one NumPy matrix, or the status if it fails. None unless the solver can read it as it is.
 // A small problem takes less time than a few lines of Python, which is why the checks are here.
-py::object solve_array(py::handle object, bool maximize, int isa) {
+// `limit` is a cost limit, which needs floats, or NaN for none.
+py::object solve_array(py::handle object, bool maximize, int isa, double limit) {
+  const bool is_limited = !std::isnan(limit);
   Dtype dtype;
   if (holds<double>(object)) dtype = kFloat64;
   else if (holds<float>(object)) dtype = kFloat32;
+  else if (is_limited) return py::none();
   else if (holds<int64_t>(object)) dtype = kInt64;
   else if (holds<uint64_t>(object)) dtype = kUInt64;
   else return py::none();
@@ -97,12 +109,23 @@ py::object solve_array(py::handle object, bool maximize, int isa) {
   std::vector<int64_t> columns(rows);
   int64_t total;
   int32_t status;
+  const int64_t entries = cost.size();
+  const void* data = cost.data();
+  const std::unique_ptr<double[]> limited(is_limited ? new double[entries] : nullptr);
   Signals::watch([&](Watch& watch) {
+    if (is_limited) {
+      if (dtype == kFloat32) copy_limited(static_cast<const float*>(data), entries, limit, maximize, limited.get());
+      else copy_limited(static_cast<const double*>(data), entries, limit, maximize, limited.get());
+      data = limited.get(), dtype = kFloat64;
+    }
     G2N2_FOR_ISA(Isa(isa), solve_assignments)(
-        {cost.data(), dtype, 1, rows, cols, nullptr, nullptr, maximize, columns.data(), &total, &status}, 1, watch);
+        {data, dtype, 1, rows, cols, nullptr, nullptr, maximize, columns.data(), &total, &status}, 1, watch);
   });
   if (status) return py::int_(status);
-  py::array_t<int64_t> matched_rows(std::min(rows, cols)), matched_cols(std::min(rows, cols));
+  int matches = std::min(rows, cols);
+  for (int64_t i = 0; is_limited && i < rows; ++i)  // a match at the limit stands for none
+    if (columns[i] >= 0 && limited[i * cols + columns[i]] == limit) columns[i] = -1, --matches;
+  py::array_t<int64_t> matched_rows(matches), matched_cols(matches);
   int64_t *row = matched_rows.mutable_data(), *column = matched_cols.mutable_data();
   for (int i = 0; i < rows; ++i)
     if (columns[i] >= 0) *row++ = i, *column++ = columns[i];
@@ -114,7 +137,9 @@ py::object solve_array(py::handle object, bool maximize, int isa) {
 void bind_assignment(py::module_& module) {
   module.attr("longest_assignment_side") = kLongestSide;
   module.attr("cpu_assignment_limits") = py::make_tuple(kLongestCpuSide, kMostCpuEntries);
-  module.def("solve_array", solve_array);
+  module.def("solve_array",
+             [](py::handle cost, bool maximize, int isa) { return solve_array(cost, maximize, isa, NAN); });
+  module.def("solve_limited_array", solve_array);
   module.def("solve_assignments", [](const BatchFields& batch, int isa, int threads) {
     bool failed = false;
     Signals::watch([&](Watch& watch) {

@@ -218,9 +218,12 @@ def _finish_on_cpu(
     return bool(status.any())
 
 
-def solve_array(cost: object, maximize: bool) -> tuple[np.ndarray, np.ndarray] | int | None:
-    """SciPy's result, or a status. None unless `cost` is a contiguous NumPy matrix of a type in `DTYPE_CODES`."""
-    return C.solve_array(cost, bool(maximize), INSTRUCTION_SETS[instruction_set()])
+def solve_array(cost: object, maximize: bool, limit: float | None) -> tuple[np.ndarray, np.ndarray] | int | None:
+    """SciPy's result, or a status. None unless `cost` is a contiguous NumPy matrix of a type in `DTYPE_CODES`, which
+    must be a float type if there is a cost limit."""
+    if limit is None:
+        return C.solve_array(cost, bool(maximize), INSTRUCTION_SETS[instruction_set()])
+    return C.solve_limited_array(cost, bool(maximize), INSTRUCTION_SETS[instruction_set()], limit)
 
 
 def _vector_bytes(nodes: Tensor) -> int:

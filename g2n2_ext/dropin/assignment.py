@@ -7,7 +7,7 @@ from torch import Tensor
 
 from g2n2_ext.backends.assignment import solve_array
 from g2n2_ext.forks import use_one_thread_if_forked
-from g2n2_ext.ops.assignment import AssignmentStatus, check_size
+from g2n2_ext.ops.assignment import AssignmentStatus, check_cost_limit, check_size
 
 _MESSAGES: dict[int, str] = {
     AssignmentStatus.INVALID: "matrix contains invalid numeric entries",
@@ -15,22 +15,28 @@ _MESSAGES: dict[int, str] = {
 }
 
 
-def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def linear_sum_assignment(
+    cost_matrix: Any, maximize: bool = False, *, cost_limit: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """SciPy's function, with its arguments, result and errors, that also takes tensors on any device.
 
     Returns the matched rows, in order, and their columns, as int64 arrays. Among equally good assignments the choice
-    may differ from SciPy's. For many problems, `linear_assignment` is faster than a loop.
+    may differ from SciPy's. For many problems, `linear_assignment` is faster than a loop. `cost_limit`, which SciPy
+    lacks, is that of `linear_assignment`, and compares in float64.
     """
-    result = solve_array(cost_matrix, maximize)
+    if cost_limit is not None:
+        check_cost_limit(cost_limit)
+    result = solve_array(cost_matrix, maximize, cost_limit)
     if type(result) is tuple:
         return result
     if result is None:
         cost = _to_array(cost_matrix)
-        result = solve_array(cost, maximize)
+        result = solve_array(cost, maximize, cost_limit)
     else:
         cost = cost_matrix
-    if result == AssignmentStatus.INTEGER_RANGE:  # past which SciPy's rounding to float64 is kept
-        result = solve_array(cost.astype(np.float64), maximize)
+    # Integers are rounded to float64, as in SciPy, if they are past the exact range or have a limit.
+    if result is None or result == AssignmentStatus.INTEGER_RANGE:
+        result = solve_array(cost.astype(np.float64), maximize, cost_limit)
     if isinstance(result, int):
         raise ValueError(_MESSAGES[result])
     assert result is not None

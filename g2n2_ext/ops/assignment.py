@@ -96,11 +96,13 @@ def linear_assignment(
     values = cost.detach() if is_differentiated else cost
     limited = values if cost_limit is None else _limited(values, cost_limit, maximize)
     total, columns, status = solve(limited, num_rows, num_cols, bool(maximize), bool(check))
-    if cost_limit is not None:  # A match at the limit stands for none.
-        chosen = _chosen_entries(limited, columns)
-        kept = chosen != (float(cost_limit) if limited.is_floating_point() else int(cost_limit))
-        columns, sums = columns.where(kept, -1), (chosen * kept).sum(-1)
-        total = sums.where(status == 0, total) if cost.is_floating_point() else sums.long()
+    if cost_limit is not None and limited.shape[-1]:  # A match at the limit stands for none.
+        chosen = limited.gather(-1, columns.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+        columns = columns.masked_fill(chosen == (float if limited.is_floating_point() else int)(cost_limit), -1)
+        sums = chosen.masked_fill(columns < 0, 0).sum(-1)
+        total = total.where(status.bool(), sums) if cost.is_floating_point() else sums
+    if cost_limit is not None and not cost.is_floating_point():
+        total = total.long()
     if is_differentiated:  # Adding zeros leaves the solver's sum as it is, and gives it every kind of derivative.
         chosen = _chosen_entries(cost, columns).to(total.dtype)
         total = total + (chosen - chosen.detach()).sum(-1)
@@ -117,12 +119,16 @@ def check_size(rows: int, cols: int, on_cuda: bool = False) -> None:
         raise ValueError(f"{subject}; on a GPU the limit is {MAX_SIZE:,} of each, so move it to the CPU")
 
 
-def _limited(cost: Tensor, limit: float, maximize: bool) -> Tensor:
-    """The costs, with the limit in place of any that is worse, in a dtype that holds both."""
-    if isinstance(limit, Tensor | bool) or not isinstance(limit, numbers.Real):
+def check_cost_limit(limit: float) -> None:
+    if type(limit) is not float and (isinstance(limit, bool) or not isinstance(limit, numbers.Real)):
         raise TypeError(f"cost_limit must be a number, not {type(limit).__name__}")
     if not -math.inf < limit < math.inf:
         raise ValueError(f"cost_limit must be finite, not {limit}; leave it out to match all that can be")
+
+
+def _limited(cost: Tensor, limit: float, maximize: bool) -> Tensor:
+    """The costs, with the limit in place of any that is worse, in a dtype that holds both."""
+    check_cost_limit(limit)
     _check_arguments(cost, None, None)
     if cost.is_floating_point() or cost.dtype == torch.uint64 or limit != int(limit) or abs(limit) >= 2**63:
         cost, limit = cost.to(torch.float32 if cost.is_mps else torch.float64), float(limit)

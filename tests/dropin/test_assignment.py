@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.optimize import linear_sum_assignment as scipy_assignment
 
+from g2n2_ext import linear_assignment
 from g2n2_ext.dropin import linear_sum_assignment
 
 rng = np.random.default_rng(0)
@@ -43,6 +44,31 @@ def test_tensors(device, dtype):
     cost = torch.tensor([[4, 1], [2, 0], [9, 9]], device=device, dtype=dtype, requires_grad=dtype.is_floating_point)
     rows, cols = linear_sum_assignment(cost)
     assert isinstance(rows, np.ndarray) and (rows.tolist(), cols.tolist()) == ([0, 1], [1, 0])
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize(
+    "cost", [WIDE * 9, WIDE.T * 9, (WIDE * 9).astype("f4"), rng.permutation(40).reshape(5, 8), np.ones((3, 0))]
+)
+def test_a_cost_limit_is_that_of_linear_assignment(cost, maximize):
+    for limit in 1, 2.5, 8.5, 38:
+        expected = linear_assignment(torch.from_numpy(cost), maximize=maximize, cost_limit=limit)
+        rows, cols = linear_sum_assignment(cost, maximize, cost_limit=limit)
+        assert (cost[rows, cols] > limit if maximize else cost[rows, cols] < limit).all()
+        saved = expected.total.item() - limit * len(expected.indices()[0])
+        assert (cost[rows, cols].astype(float) - limit).sum() == pytest.approx(saved, abs=1e-12)
+        assert expected.total.is_floating_point() == (cost.dtype.kind == "f")
+
+
+def test_a_cost_limit_allows_gated_columns_but_no_nan():
+    rows, cols = linear_sum_assignment([[np.inf, 3], [np.inf, 1]], cost_limit=5)
+    assert (rows.tolist(), cols.tolist()) == ([1], [1])
+    for cost, limit, message in (
+        ([[np.nan]], 1, "invalid numeric entries"),
+        ([[1]], np.nan, "cost_limit must be finite"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            linear_sum_assignment(cost, cost_limit=limit)
 
 
 def test_large_integers_are_not_rounded():
