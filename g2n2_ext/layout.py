@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.native import C, addresses, are_ordinary, hold_their_values
-from g2n2_ext.offsets import MAX_NODES, as_integers, build_indices, check_limits, find_totals, sizes_in
+from g2n2_ext.offsets import MAX_NODES, as_integers, build_indices, check_limits, find_totals, sizes_in, sizes_of_mask
 from g2n2_ext.torch_internals import assert_async, change_count, never_compiled, register_container
 
 _TENSOR_NAMES = ("ptr", "pair_ptr", "batch", "diagonal", "source")
@@ -21,7 +21,7 @@ class PairLayout:
     """Where each graph lies in node features `[N, D]` and pair features `[P, C]`.
 
     Pair features hold graph after graph, each n×n block row-major. Build a layout once per batch with `from_sizes`,
-    `from_batch` or `from_ptr`, or once for all batches with `with_capacity`.
+    `from_batch`, `from_ptr` or `from_mask`, or once for all batches with `with_capacity`.
 
     Attributes:
         ptr: `[B + 1]`, the first node of each graph.
@@ -132,6 +132,15 @@ class PairLayout:
             return cls(ptr, pair_ptr, graph, diagonal, source, largest.shape[0], False)
         _refuse_tracing()
         return cls.from_sizes(sizes_in(batch, num_graphs), batch.device)
+
+    @classmethod
+    def from_mask(cls, mask: Tensor) -> Self:
+        """From a padded batch's mask of nodes `[B, n]` or of pairs `[B, n, n]`, which is true or 1 where they are real.
+
+        Each graph's real nodes must come before its padding, as in PyG's `to_dense_batch`.
+        """
+        _refuse_tracing()
+        return cls.from_sizes(sizes_of_mask(mask))
 
     @classmethod
     def with_capacity(cls, graphs: int, nodes: int, pairs: int, max_size: int, device: Device = None) -> Self:
@@ -255,29 +264,49 @@ class PairLayout:
             self._dense_rows = places
         return places
 
-    def to_dense(self, pairs: Tensor) -> Tensor:
-        """`[P, C]` to `[B, C, max_size, max_size]`, padded with zeros."""
+    def to_dense(self, pairs: Tensor, *, channels_last: bool = False, size: int | None = None) -> Tensor:
+        """`[P, C]` to `[B, C, n, n]`, or to `[B, n, n, C]` with `channels_last`, padded with zeros.
+
+        n is `size`, by default `max_size`.
+        """
         self.check_pairs("pairs", pairs)
-        graphs, size, channels = self.num_graphs, self.max_size, pairs.shape[1]
-        if self.padded or self.num_pairs != graphs * size * size:
-            zeros, places = pairs.new_zeros(graphs * size * size, channels), self.dense_rows()
+        graphs, largest, channels = self.num_graphs, self.max_size, pairs.shape[1]
+        if size is not None and size < largest:
+            raise ValueError(f"size must be at least the layout's max_size, {largest}, not {size}")
+        if self.padded or self.num_pairs != graphs * largest * largest:
+            zeros, places = pairs.new_zeros(graphs * largest * largest, channels), self.dense_rows()
             pairs = (
                 zeros.index_add_(0, places, self.mask_pairs(pairs))
                 if self.padded
                 else zeros.index_copy_(0, places, pairs)
             )
-        return pairs.reshape(graphs, size, size, channels).permute(0, 3, 1, 2)
+        dense = pairs.reshape(graphs, largest, largest, channels)
+        if size is not None and size > largest:
+            dense = torch.nn.functional.pad(dense, (0, 0, 0, size - largest, 0, size - largest))
+        return dense if channels_last else dense.permute(0, 3, 1, 2)
 
-    def from_dense(self, dense: Tensor) -> Tensor:
-        """`[B, C, n, n]` with n ≥ max_size to `[P, C]`. Padding is not read."""
-        graphs, size = self.num_graphs, self.max_size
-        if dense.dim() != 4 or dense.shape[0] != graphs or not dense.shape[2] == dense.shape[3] >= size:
-            raise ValueError(f"dense must have shape [{graphs}, C, n, n] with n ≥ {size}, not {list(dense.shape)}")
+    def from_dense(self, dense: Tensor, *, channels_last: bool | None = None) -> Tensor:
+        """`[B, C, n, n]`, or `[B, n, n, C]` with `channels_last`, to `[P, C]`. Padding is not read, and n ≥ max_size.
+
+        Where C equals n, the shape does not show a mistake, so `channels_last` must then be given.
+        """
+        graphs, size, shape = self.num_graphs, self.max_size, list(dense.shape)
+        if channels_last is None and len(shape) == 4 and shape[1] == shape[2] == shape[3] > 1:
+            raise ValueError(
+                f"the channel axis of dense, {shape}, is ambiguous: "
+                "pass channels_last=True for [B, n, n, C], or channels_last=False for [B, C, n, n]"
+            )
+        if len(shape) == 4 and not channels_last:
+            dense = dense.permute(0, 2, 3, 1)
+        if len(shape) != 4 or shape[0] != graphs or not dense.shape[1] == dense.shape[2] >= size:
+            form = "n, n, C" if channels_last else "C, n, n"
+            hint = "" if channels_last else "; for [B, n, n, C], pass channels_last=True"
+            raise ValueError(f"dense must have shape [{graphs}, {form}] with n ≥ {size}, not {shape}{hint}")
         if dense.device != self.device:
             raise ValueError(f"dense is on {dense.device}, but the layout is on {self.device}")
-        if dense.shape[2] > size:
-            dense = dense[:, :, :size, :size]
-        rows = dense.permute(0, 2, 3, 1).reshape(graphs * size * size, dense.shape[1])
+        if dense.shape[1] > size:
+            dense = dense[:, :size, :size]
+        rows = dense.reshape(graphs * size * size, dense.shape[3])
         if self.padded or self.num_pairs != graphs * size * size:
             rows = self.mask_pairs(rows.index_select(0, self.dense_rows()))
         return rows

@@ -72,3 +72,23 @@ def sizes_in(batch: Tensor, num_graphs: int | None) -> Tensor:
     if (graphs := num_graphs or last + 1) > MAX_PAIRS:
         raise ValueError(f"batch has {graphs:,} graphs; the limit is {MAX_PAIRS:,}")
     return host.bincount(minlength=graphs)
+
+
+def sizes_of_mask(mask: Tensor) -> Tensor:
+    """`[B]`, from a mask of nodes `[B, n]` or of pairs `[B, n, n]` whose real nodes come first."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, not {type(mask).__name__}")
+    if mask.dim() not in (2, 3) or mask.shape[1] != mask.shape[-1]:
+        raise ValueError(f"mask must have shape [B, n] or [B, n, n], not {list(mask.shape)}")
+    sizes = (mask if mask.dim() == 2 else mask.diagonal(dim1=1, dim2=2)).count_nonzero(1)
+    real = torch.arange(mask.shape[1], device=mask.device) < sizes[:, None]
+    wrong = mask != (real if mask.dim() == 2 else real[:, :, None] & real[:, None])
+    if wrong.any():
+        if ((mask != 0) & (mask != 1)).any():
+            raise ValueError("mask must hold only true and false, or 1 and 0")
+        form = "for its first nodes" if mask.dim() == 2 else "for all pairs of its first nodes"
+        raise ValueError(
+            f"mask: graph {int(wrong.nonzero()[0, 0])} must be true {form} and false for the padding after them. "
+            "Move the real nodes to the front, or invert a mask that marks the padding"
+        )
+    return sizes

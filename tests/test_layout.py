@@ -35,7 +35,21 @@ def test_dense_round_trip(sizes):
         blocks = [dense[graph, :, :n, :n].flatten(1).T for graph, n in enumerate(sizes)]
         assert torch.equal(torch.cat([pairs[:0], *blocks]), pairs[: exact.num_pairs])
         assert dense.count_nonzero() == 2 * exact.num_pairs
-        assert torch.equal(layout.from_dense(dense.masked_fill(dense == 0, torch.nan)), pairs)
+        assert torch.equal(layout.from_dense(dense.masked_fill(dense == 0, torch.nan), channels_last=False), pairs)
+
+
+@quick
+@seeded_sizes
+def test_a_masked_batch_with_its_channels_last_makes_the_round_trip(sizes):
+    nodes = torch.arange(7) < torch.tensor(sizes, dtype=torch.long)[:, None]
+    real = nodes[:, :, None] & nodes[:, None]
+    dense = torch.randn(len(sizes), 7, 7, 7).masked_fill(~real[..., None], torch.nan)
+    for mask in (nodes, nodes.long(), real, real.float()):
+        layout = PairLayout.from_mask(mask)
+        pairs = layout.from_dense(dense, channels_last=True)
+        assert layout.sizes.tolist() == sizes
+        assert torch.equal(pairs, dense[real])
+        assert torch.equal(layout.to_dense(pairs, channels_last=True, size=7), dense.nan_to_num())
 
 
 def test_to_pairs_keeps_direction_and_sums_repeats_as_pyg_does(device):
@@ -82,7 +96,15 @@ def test_distances_have_finite_derivatives_where_nodes_coincide():
         (lambda: PairLayout.from_sizes([2]).refill_([2]), ValueError, "with_capacity"),
         (lambda: PairLayout.with_capacity(2, 9, 20, 5).refill_([4, 3]), ValueError, "pairs=25"),
         (lambda: PairLayout.with_capacity(2, 9, 20, 5).refill_([1, 1, 1], check=False), ValueError, "graphs=3"),
-        (lambda: PairLayout.from_sizes([3]).from_dense(torch.ones(1, 2, 2, 2)), ValueError, "^dense must have"),
+        (lambda: PairLayout.from_sizes([3]).from_dense(torch.ones(1, 4, 2, 2)), ValueError, "^dense must have"),
+        (lambda: PairLayout.from_sizes([3]).from_dense(torch.ones(1, 3, 3, 4)), ValueError, "channels_last=True"),
+        (lambda: PairLayout.from_sizes([3]).from_dense(torch.ones(1, 3, 3, 3)), ValueError, "axis .* is ambiguous"),
+        (lambda: PairLayout.from_sizes([3]).to_dense(torch.ones(9, 1), size=2), ValueError, "^size must be at least"),
+        (lambda: PairLayout.from_mask([[True]]), TypeError, "^mask must be a tensor"),
+        (lambda: PairLayout.from_mask(torch.ones(2, 3, 4)), ValueError, "^mask must have shape"),
+        (lambda: PairLayout.from_mask(torch.tensor([[1, 0.5]])), ValueError, "^mask must hold only"),
+        (lambda: PairLayout.from_mask(torch.tensor([[1, 0], [0, 1]])), ValueError, "^mask: graph 1 must be true"),
+        (lambda: PairLayout.from_mask(torch.ones(1, 3, 3).tril()), ValueError, "^mask: graph 0 .* all pairs"),
     ],
 )
 def test_bad_input_is_named(build, error, message):

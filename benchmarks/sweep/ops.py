@@ -196,6 +196,6 @@ def to_pairs(given: Inputs) -> Any:
 def to_and_from_dense(given: Inputs) -> Any:
     layout, index = given.layout, given.index
     return [given.pairs()], {
-        "ours": lambda pairs: layout.from_dense(2 * layout.to_dense(pairs)),
+        "ours": lambda pairs: layout.from_dense(2 * layout.to_dense(pairs), channels_last=False),
         "padded": lambda pairs: index.unpad_pairs(2 * index.pad_pairs(pairs)),
     }

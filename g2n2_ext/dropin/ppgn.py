@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from g2n2_ext import nn
@@ -51,9 +50,8 @@ class RegularBlock(nn.PPGNLayer):
             layout = PairLayout.from_sizes(sizes, inputs.device)
             if layout.num_graphs != graphs or layout.max_size > size:
                 raise ValueError(f"sizes must hold {graphs} node counts of at most {size}, to fit inputs")
-            out = layout.to_dense(super().forward(layout.from_dense(with_channels(inputs, layout, last=True)), layout))
-            if margin := size - layout.max_size:
-                out = F.pad(out, (0, margin, 0, margin))
+            pairs = layout.from_dense(with_channels(inputs, layout, last=True), channels_last=False)
+            out = layout.to_dense(super().forward(pairs, layout), size=size)
         return with_channels(out, layout, last=not inputs.is_contiguous() and inputs.stride(1) == 1)
 
 
