@@ -206,8 +206,10 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "module.so", target)
 
 
+KERNEL_PACKAGES = ["g2n2_ext.kernels", *(f"g2n2_ext.kernels.{name}" for name in find_packages("kernels"))]
+
 setup(
-    packages=sorted({*find_packages(include=["g2n2_ext*"]), "g2n2_ext.kernels"}),
+    packages=sorted({*find_packages(include=["g2n2_ext*"]), *KERNEL_PACKAGES}),
     package_dir={"g2n2_ext.kernels": "kernels"},
     ext_modules=[Extension("g2n2_ext._C", sources=[])],
     cmdclass={"build_ext": NinjaBuild},

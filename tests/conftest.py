@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from g2n2_ext import use_backend
+from tests import interpreter
 from tests.targets import TARGETS
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
+    interpreter.start()
 
 
 @pytest.fixture(autouse=True)

@@ -43,6 +43,11 @@ def use_backend(name: str) -> Iterator[None]:
         _forced = before
 
 
+def forced_backend() -> str | None:
+    """The name that `use_backend` has in force. That back end raises where it would otherwise fall back."""
+    return _forced
+
+
 def instruction_set() -> str:
     """The build of the CPU kernels in use."""
     return _forced if _forced in INSTRUCTION_SETS else _BEST_INSTRUCTION_SET

@@ -11,6 +11,7 @@ from g2n2_ext.cli.grammar import grammar
 from g2n2_ext.cli.info import info
 from g2n2_ext.cli.predict import predict
 from g2n2_ext.cli.train import train
+from g2n2_ext.cli.tune import tune
 from g2n2_ext.cli.wl import wl
 from g2n2_ext.text import one_line
 
@@ -18,6 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(train)
 app.command()(predict)
 app.command()(bench)
+app.command()(tune)
 app.command()(info)
 app.command()(wl)
 app.add_typer(grammar, name="grammar")

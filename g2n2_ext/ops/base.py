@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ from g2n2_ext.torch_internals import bare_apply, is_transformed
 
 _LIBRARY = torch.library.Library("g2n2_ext", "FRAGMENT")
 _SHARED_SCHEMA = ("str backend", *FIELDS_SCHEMA)  # the arguments that every registered pair op starts with
+
+
+class Forward(NamedTuple):
+    """What a backward pass knows of its forward pass, besides the tensors."""
+
+    stamp: tuple | None  # the layout's
+    checked: Checked | None  # None if the dispatcher ran it
+    shapes: list[torch.Size]  # of its results, and then of its saved buffer
 
 
 class PairOp:
@@ -153,10 +161,20 @@ class PairOp:
             return found
         return found[0] if self.result_count == 1 else tuple(found[:-1])
 
-    def _save(self, ctx: Any, backend: str, layout: PairLayout, arguments: tuple, tensors: tuple, found: Any) -> None:
+    def _save(
+        self,
+        ctx: Any,
+        backend: str,
+        layout: PairLayout,
+        arguments: tuple,
+        tensors: tuple,
+        found: Any,
+        checked: Checked | None = None,
+    ) -> None:
         results, saved = (found[:-1], found[-1:]) if self._saves else ((found,), ())
         options = arguments[self.signature.first_option :]
-        ctx.call = backend, layout, layout.stamp, options
+        shapes = [tensor.shape for tensor in (*results, *saved)] if checked else []
+        ctx.call = backend, layout, options, Forward(layout.stamp, checked, shapes)
         ctx.save_for_backward(*tensors, *self.kept_results(results, options), *saved)
         ctx.set_materialize_grads(False)
 
@@ -165,15 +183,23 @@ class PairOp:
         saved, count = ctx.saved_tensors, self.signature.tensor_count
         if grads[0] is None and not _present(grads):
             return (None,) * count
-        backend, layout, stamp, options = ctx.call
+        backend, layout, options, forward = ctx.call
         tensors, kept = saved[:count], saved[count:]
-        found = self._gradients(backend, layout, self.signature.arguments(tensors, options), tensors, grads, kept)
-        if layout.stamp is not stamp:  # the checks on the way have renewed it if the layout's tensors changed
+        arguments = self.signature.arguments(tensors, options)
+        found = self._gradients(backend, layout, arguments, tensors, grads, kept, forward)
+        if layout.stamp is not forward.stamp:  # the checks on the way have renewed it if the layout's tensors changed
             raise RuntimeError("the layout was refilled between the forward and the backward pass")
         return found
 
     def _gradients(
-        self, backend: str, layout: PairLayout, arguments: tuple, tensors: tuple, grads: tuple, kept: tuple
+        self,
+        backend: str,
+        layout: PairLayout,
+        arguments: tuple,
+        tensors: tuple,
+        grads: tuple,
+        kept: tuple,
+        forward: Forward,
     ) -> Sequence[Tensor | None]:
         return self.gradients(backend, layout, *arguments, *grads)
 
@@ -181,7 +207,7 @@ class PairOp:
         def forward(ctx: Any, call: tuple, *tensors: Tensor | None) -> Any:
             backend, layout, arguments, checked = call
             found = self._run_forward(backend, layout, arguments, checked, True)
-            self._save(ctx, backend, layout, arguments, tensors, found)
+            self._save(ctx, backend, layout, arguments, tensors, found, checked)
             return self._without_saved(found)
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

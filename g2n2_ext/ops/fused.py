@@ -9,7 +9,7 @@ from torch import Tensor
 from g2n2_ext.backends import CPU_BACKENDS, load
 from g2n2_ext.layout import PairLayout, check_layout
 from g2n2_ext.native import hold_their_values
-from g2n2_ext.ops.base import PairOp, contiguous, launch, register
+from g2n2_ext.ops.base import Forward, PairOp, contiguous, launch, register
 from g2n2_ext.ops.checks import Checked
 from g2n2_ext.ops.signature import parameters_of
 from g2n2_ext.precision import cast, without_autocast
@@ -51,13 +51,23 @@ class FusedOp(PairOp):
         return ()
 
     def _gradients(
-        self, backend: str, layout: PairLayout, arguments: tuple, tensors: tuple, grads: tuple, kept: tuple
+        self,
+        backend: str,
+        layout: PairLayout,
+        arguments: tuple,
+        tensors: tuple,
+        grads: tuple,
+        kept: tuple,
+        forward: Forward,
     ) -> Sequence[Tensor | None]:
         if torch.is_grad_enabled() or is_transformed():
             return self._differentiate_formula(layout, arguments, grads)
         checked, given = self._check_exact_call(backend, layout, arguments, tensors), grads + kept
         if checked.are_ordinary and hold_their_values(given):
-            return self._run_backward(backend, layout, arguments, checked, given)
+            is_unchanged = checked is forward.checked and layout.stamp is forward.stamp
+            return self._run_backward(
+                backend, layout, arguments, checked, given, forward.shapes if is_unchanged else None
+            )
         found = self._backward_overload(backend, *layout.fields(), *tensors, *self.signature.options(arguments), *given)
         found = [found] if isinstance(found, Tensor) else found
         return [None if t is None else grad for t, grad in zip(self._reached(tensors, given), found, strict=True)]
@@ -68,16 +78,25 @@ class FusedOp(PairOp):
         return [None if name in unreached else tensor for name, tensor in zip(names, tensors, strict=True)]
 
     def _run_backward(
-        self, backend: str, layout: PairLayout, arguments: tuple, checked: Checked, given: tuple
+        self,
+        backend: str,
+        layout: PairLayout,
+        arguments: tuple,
+        checked: Checked,
+        given: tuple,
+        made: Sequence | None = None,
     ) -> Sequence[Tensor | None]:
-        """Check `given`, which is what `backward` takes after the op's arguments, and call it."""
-        shapes = self.result_shapes(layout, *arguments)
-        shapes = [*shapes, *self.kept_results(shapes, arguments[self.signature.first_option :])]
-        if self._saves:
-            size = self.saved_size(load(backend), layout, *arguments)
-            shapes.append((size,))
-            if size and not given[-1].numel():  # the forward pass kept nothing, as in a model exported under no_grad
-                given = *given[:-1], self._run_forward(backend, layout, arguments, checked, keep=True)[-1]
+        """Check `given`, which is what `backward` takes after the op's arguments, and call it.
+
+        `made` are the shapes of what `forward` returns for these arguments, if the caller knows them.
+        """
+        if made is None:
+            made = [*self.result_shapes(layout, *arguments)]
+            made += [(self.saved_size(load(backend), layout, *arguments),)] if self._saves else []
+        results, saved = made[: self.result_count], made[self.result_count :]
+        shapes = *results, *self.kept_results(results, arguments[self.signature.first_option :]), *saved
+        if saved and saved[0][0] and not given[-1].numel():  # nothing was kept, as in a model exported under no_grad
+            given = *given[:-1], self._run_forward(backend, layout, arguments, checked, keep=True)[-1]
         dtype, device = arguments[0].dtype, arguments[0].device
         ready = [*(arguments if checked.are_contiguous else contiguous(arguments))]
         for place, tensor in enumerate(given):

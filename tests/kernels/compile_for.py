@@ -1,7 +1,6 @@
 """Compile the Triton kernels for a GPU that need not be there: `python -m tests.kernels.compile_for 90`.
 
-The real launchers run on CPU tensors against a stand-in driver, and each launch only compiles. Prints a line of JSON
-for each distinct kernel.
+Plans are built as on that GPU, and nothing is launched. Prints a line of JSON for each launch.
 """
 
 import json
@@ -9,69 +8,50 @@ import sys
 from functools import partial
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from tests.kernels.machine_code import inspect
+from benchmarks.gpu_model.absent_gpu import compiling_only
+from g2n2_ext import use_backend
+from g2n2_ext.nn import G2N2Layer, PPGNLayer
+from tests.ops import cases
+from tests.targets import Target, outputs_and_gradients
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-
-
-class AbsentGpu:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+MOLECULES, LARGE = [18] * 64, [130]
 
 
-def compile_launches(capability, report):
-    """From now on a launch compiles its kernel, and calls `report` with what that needs."""
-    from g2n2_ext.kernels import tiles
-    from g2n2_ext.ops import plan
-
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    run, seen = triton.JITFunction.run, set()
-
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        if kernel.hash not in seen:
-            seen.add(kernel.hash)
-            report({"kernel": kernel.name} | inspect(kernel))
-
-    triton.JITFunction.run = compile_only
-    tiles.shared_memory = lambda: SHARED_MEMORY[capability]
-    plan.backend_name = lambda device, dtype: "triton"
+def layer_step(layer, widths, sizes, dtype):
+    target = Target("triton", dtype=dtype)
+    layout = target.layout(sizes)
+    inputs = map(target.randn, (layout.num_nodes, layout.num_pairs)[-len(widths) :], widths)
+    outputs_and_gradients(partial(layer.to(dtype), layout=layout), list(inputs))
 
 
-def main(capability):
-    from g2n2_ext.nn import G2N2Layer
-    from tests.ops import cases
-    from tests.targets import Target, outputs_and_gradients
+def op_step(case, sizes, dtype):
+    target = Target("triton", dtype=dtype)
+    layout = target.layout(sizes)
+    outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
 
-    compile_launches(capability, lambda found: print(json.dumps(found), flush=True))
-    single, half = Target("triton"), Target("triton", dtype=torch.bfloat16)
-    small, large = single.layout([20, 9]), single.layout([130])
-    for target, width, out, layout in (
-        (single, 4, 4, large),
-        (single, 32, 32, small),
-        (single, 32, 128, large),
-        (single, 128, 128, large),
-        (half, 32, 32, large),
-        (half, 64, 64, large),
-    ):
-        layer = G2N2Layer(width, out, width, out).to(target.dtype)
-        inputs = target.randn(layout.num_nodes, width), target.randn(layout.num_pairs, width)
-        outputs_and_gradients(partial(layer, layout=layout), inputs)
-    for case in (cases.matmul(64), cases.pool(64, "graph", "max"), cases.linear(400, 400, 400, relu=True)):
-        outputs_and_gradients(partial(case.op, small), case.inputs(single, small))
+
+STEPS = {
+    "narrow": partial(layer_step, G2N2Layer(32, 32, 32, 32), (32, 32), MOLECULES, torch.float32),
+    "wide": partial(layer_step, G2N2Layer(40, 24, 64, 64), (40, 64), LARGE, torch.bfloat16),
+    "ppgn": partial(layer_step, PPGNLayer(5, 20), (5,), LARGE, torch.float16),
+    "widest": partial(op_step, cases.node_update(130, 520, 70), MOLECULES, torch.float32),
+    "matmul": partial(op_step, cases.matmul(3), LARGE, torch.float32),
+    "matvec": partial(op_step, cases.matvec(3, 5), MOLECULES, torch.float16),
+    "pool": partial(op_step, cases.pool(64, "node", "max"), MOLECULES, torch.float32),
+}
+
+
+def main(capability, names):
+    def report(step, compiled, _):
+        jobs = [job.run.__name__ for job in compiled.launch.jobs]
+        found = {"step": step, "launch": compiled.launch.name, "jobs": jobs, "shared": compiled.kernel.metadata.shared}
+        print(json.dumps(found | compiled.findings._asdict()), flush=True)
+
+    for name in names or STEPS:
+        with compiling_only(capability, partial(report, name)), use_backend("triton"):
+            STEPS[name]()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

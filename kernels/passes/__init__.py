@@ -1,0 +1,1 @@
+"""The launches of each op, forward and backward, written once as jobs on symbols."""
