@@ -73,6 +73,16 @@ void read(py::handle tuple, PPGNWeightsOf<T>& w) {
              w.right.inner_weight, w.right.inner_bias, w.right.outer_weight, w.right.outer_bias, w.skip_weight,
              w.skip_bias);
 }
+template <class T>
+void read(py::handle tuple, TriangleWeightsOf<T>& w) {
+  read_tuple(tuple, w.in_scale, w.in_shift, w.in_values, w.in_gates, w.out_scale, w.out_shift, w.out_values,
+             w.out_gates);
+}
+template <class T>
+void read(py::handle tuple, AttentionInputsOf<T>& inputs) {
+  read_tuple(tuple, inputs.query, inputs.key, inputs.left, inputs.right);
+}
+void read(py::handle tuple, AttentionShape& s) { read_tuple(tuple, s.channels, s.heads, s.threshold, s.gain); }
 
 template <class T>
 T value_of(py::handle given) {
@@ -144,4 +154,8 @@ void bind_pairs(py::module_& module) {
   BIND(g2n2_layer_backward);
   BIND(ppgn_layer);
   BIND(ppgn_layer_backward);
+  BIND(attention);
+  BIND(attention_backward);
+  BIND(triangle);
+  BIND(triangle_backward);
 }

@@ -64,6 +64,24 @@ struct PPGNWeightsOf {
   Real *skip_weight, *skip_bias;
 };
 
+// The weights of contract.TriangleWeights, or their gradients.
+template <class Real>
+struct TriangleWeightsOf {
+  Real *in_scale, *in_shift, *in_values, *in_gates, *out_scale, *out_shift, *out_values, *out_gates;
+};
+
+// The four inputs of pair attention, or their gradients.
+template <class Real>
+struct AttentionInputsOf {
+  Real *query, *key, *left, *right;
+};
+
+struct AttentionShape {
+  Index channels, heads;
+  Index threshold;  // dropout removes a weight whose 32-bit draw is below this
+  double gain;      // and multiplies the others by this
+};
+
 // Each part of a saved buffer or a workspace has room for this many rows, so that the next starts on a cache line.
 // backends/cpu.py sizes those buffers.
 constexpr Index aligned_rows(Index rows) { return (rows + 15) / 16 * 16; }
@@ -79,6 +97,8 @@ G2N2_DECLARE_PER_BUILD(
   using UpdateWeights = UpdateWeightsOf<Real>;
   using G2N2Weights = G2N2WeightsOf<Real>;
   using PPGNWeights = PPGNWeightsOf<Real>;
+  using TriangleWeights = TriangleWeightsOf<Real>;
+  using AttentionInputs = AttentionInputsOf<Real>;
 
   void matmul(Batch, const Real* a, const Real* b, Real* out, Index channels, bool transpose_a, bool transpose_b);
   void matvec(Batch, const Real* pairs, const Real* x, Real* out, Index channels, Index node_channels);
@@ -117,6 +137,14 @@ G2N2_DECLARE_PER_BUILD(
                   Index outputs);
   void ppgn_layer_backward(Batch, const Real* grad, const Real* pairs, PPGNWeights, Real* saved, Real* grad_pairs,
                            PPGNWeights grad_weights, Real* workspace, Index channels, Index outputs);
+  // `seed` is null without dropout.
+  void attention(Batch, AttentionShape, AttentionInputs, const Real* seed, Real* out, Real* saved);
+  void attention_backward(Batch, AttentionShape, AttentionInputs, const Real* seed, const Real* grad, const Real* out,
+                          const Real* saved, AttentionInputs grads);
+  void triangle(Batch, const Real* pairs, TriangleWeights, Real* out, Real* saved, Index channels, bool incoming,
+                Real eps);
+  void triangle_backward(Batch, const Real* grad, const Real* pairs, TriangleWeights, Real* saved, Real* grad_pairs,
+                         TriangleWeights grad_weights, Index channels, bool incoming, Real eps);
 )
 // clang-format on
 

@@ -5,6 +5,7 @@ from g2n2_ext.backends import use_backend
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.aggregate import pair_aggregate
 from g2n2_ext.ops.assignment import Assignment, AssignmentStatus, linear_assignment
+from g2n2_ext.ops.attention import pair_attention
 from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.ops.matching import matching_cdist, matching_distance
 from g2n2_ext.ops.pool import node_pool, pair_pool
@@ -25,6 +26,7 @@ __all__ = [
     "node_pool",
     "node_update",
     "pair_aggregate",
+    "pair_attention",
     "pair_diag",
     "pair_distances",
     "pair_linear",

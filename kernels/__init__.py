@@ -5,6 +5,14 @@ passes/     which jobs each op launches, forward and backward
 launching/  launch plans: how a pass is compiled, checked and called
 """
 
+from g2n2_ext.backends.reference import (
+    attention,
+    attention_backward,
+    attention_saved_size,
+    triangle,
+    triangle_backward,
+    triangle_saved_size,
+)
 from g2n2_ext.kernels.passes.g2n2 import (
     g2n2_layer,
     g2n2_layer_backward,
@@ -42,6 +50,12 @@ __all__ = [
     "ppgn_layer",
     "ppgn_layer_backward",
     "ppgn_layer_saved_size",
+    "attention",
+    "attention_backward",
+    "attention_saved_size",
+    "triangle",
+    "triangle_backward",
+    "triangle_saved_size",
     "update",
     "update_backward",
     "update_saved_size",

@@ -59,3 +59,23 @@ def update(pairs, sizes, *weights, hadamard=None, product=None, x=None, lift=Non
 def linear(pairs, weight, bias, joined=None, relu=False):
     out = F.linear(pairs if joined is None else torch.cat([pairs, joined], 1), weight, bias)
     return out.relu() if relu else out
+
+
+def attention(query, key, left, right, sizes, heads):
+    outs = []
+    for graph in zip(*(blocks(pairs, sizes) for pairs in (query, key, left, right)), strict=True):
+        q, k, of_left, of_right = (block.unflatten(2, (heads, query.shape[1] // heads)) for block in graph)
+        weights = (torch.einsum("ilhd,ljhd->iljh", q, k) / q.shape[3] ** 0.5).softmax(1)
+        outs.append((weights[..., None] * of_left[:, :, None] * of_right).sum(1).flatten(2).flatten(0, 1))
+    return torch.cat(outs)
+
+
+def transpose(pairs, sizes):
+    return torch.cat([block.transpose(0, 1).flatten(0, 1) for block in blocks(pairs, sizes)])
+
+
+def triangle(pairs, sizes, in_scale, in_shift, p_in, g_in, out_scale, out_shift, p_out, g_out, incoming):
+    z = F.layer_norm(pairs, in_scale.shape, in_scale, in_shift)
+    a, b = (z @ p_in.T * (z @ g_in.T).sigmoid()).chunk(2, 1)
+    product = matmul(transpose(a, sizes), b, sizes) if incoming else matmul(a, transpose(b, sizes), sizes)
+    return F.layer_norm(product, out_scale.shape, out_scale, out_shift) @ p_out.T * (z @ g_out.T).sigmoid()

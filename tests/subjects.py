@@ -1,4 +1,4 @@
-"""Both layers and both models behind one way of calling them, for the toolchain tests."""
+"""Every layer and model behind one way of calling them, for the toolchain tests."""
 
 import copy
 from typing import NamedTuple
@@ -15,10 +15,13 @@ SIZES = (5, 1, 9, 3)
 BUILDERS = {
     "G2N2Layer": lambda: nn.G2N2Layer(WIDTH, WIDTH, WIDTH, WIDTH),
     "PPGNLayer": lambda: nn.PPGNLayer(WIDTH, WIDTH),
+    "EdgeAttention": lambda: nn.EdgeAttention(WIDTH, 2),
+    "TriangleMultiplication": lambda: nn.TriangleMultiplication(WIDTH),
     "G2N2": lambda **options: nn.G2N2(WIDTH, WIDTH, 2, 3, edge_dim=2, **options),
     "PPGN": lambda **options: nn.PPGN(WIDTH, WIDTH, 2, 3, edge_dim=2, **options),
+    "EdgeTransformer": lambda **options: nn.EdgeTransformer(WIDTH, WIDTH, 2, 3, edge_dim=2, heads=2, **options),
 }
-LAYERS, MODELS = list(BUILDERS)[:2], list(BUILDERS)[2:]
+LAYERS, MODELS = list(BUILDERS)[:4], list(BUILDERS)[4:]
 every_kind = pytest.mark.parametrize("kind", BUILDERS)
 
 
@@ -44,7 +47,7 @@ def build(kind, device, **options):
 
 def draw(kind, device, sizes=SIZES, edges=True):
     layout = PairLayout.from_sizes(sizes, device)
-    rows = {"PPGNLayer": [layout.num_pairs]}.get(kind, [layout.num_nodes, layout.num_pairs])
+    rows = [layout.num_nodes, layout.num_pairs] if kind in ("G2N2Layer", *MODELS) else [layout.num_pairs]
     shapes, edge_index = [(count, WIDTH) for count in rows], None
     if kind in MODELS and edges:
         ends = layout.pair_nodes()

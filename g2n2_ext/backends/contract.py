@@ -81,6 +81,19 @@ class PPGNWeights(NamedTuple):
     skip_bias: Tensor
 
 
+class TriangleWeights(NamedTuple):
+    """The weights of a triangle multiplication on `[P, C]`, or their gradients. Boltz's names are beside them."""
+
+    in_scale: Tensor  # norm_in, [C], as every scale and shift
+    in_shift: Tensor
+    in_values: Tensor  # p_in, [2C, C]
+    in_gates: Tensor  # g_in, [2C, C]
+    out_scale: Tensor  # norm_out
+    out_shift: Tensor
+    out_values: Tensor  # p_out, [C, C]
+    out_gates: Tensor  # g_out, [C, C]
+
+
 class Kernels(Protocol):
     """The functions of a back end."""
 
@@ -185,3 +198,47 @@ class Kernels(Protocol):
         """The gradients of `pairs` and `weights`."""
 
     def ppgn_layer_saved_size(self, pairs: Tensor, weights: PPGNWeights, layout: PairLayout) -> int: ...
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        left: Tensor,
+        right: Tensor,
+        seed: Tensor | None,
+        layout: PairLayout,
+        heads: int,
+        dropout: float,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """`[P, C]` and `saved`. `seed` is from `dropout.new_seed`, or None if `dropout` is 0."""
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        left: Tensor,
+        right: Tensor,
+        seed: Tensor | None,
+        out: Tensor,
+        saved: Tensor,
+        layout: PairLayout,
+        heads: int,
+        dropout: float,
+    ) -> tuple[Tensor, ...]:
+        """The gradients of `query`, `key`, `left` and `right`."""
+
+    def attention_saved_size(self, query: Tensor, heads: int) -> int: ...
+
+    def triangle(
+        self, pairs: Tensor, weights: TriangleWeights, layout: PairLayout, incoming: bool, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`[P, C]` and `saved`."""
+
+    def triangle_backward(
+        self, grad: Tensor, pairs: Tensor, weights: TriangleWeights, saved: Tensor, layout: PairLayout, incoming: bool
+    ) -> tuple[Tensor, TriangleWeights]:
+        """The gradients of `pairs` and `weights`."""
+
+    def triangle_saved_size(self, pairs: Tensor) -> int: ...

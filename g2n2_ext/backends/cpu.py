@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from g2n2_ext.backends.contract import NORM_EPS, G2N2Weights, PPGNWeights, UpdateWeights
+from g2n2_ext.backends.contract import NORM_EPS, G2N2Weights, PPGNWeights, TriangleWeights, UpdateWeights
+from g2n2_ext.backends.dropout import threshold_and_gain
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.native import C
 
@@ -238,4 +239,64 @@ class CpuKernels:
         workspace = pairs.new_empty(_aligned(rows) * (2 * outputs + max(channels, outputs)))
         given = grad, pairs, weights, saved
         self._run("ppgn_layer_backward", pairs.dtype, layout, *given, *grads, workspace, channels, outputs)
+        return grads
+
+    def attention_saved_size(self, query: Tensor, heads: int) -> int:
+        """Two statistics of each softmax."""
+        return 2 * query.shape[0] * heads
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        left: Tensor,
+        right: Tensor,
+        seed: Tensor | None,
+        layout: PairLayout,
+        heads: int,
+        dropout: float,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor]:
+        out, saved = torch.empty_like(query), query.new_empty(self.attention_saved_size(query, heads) if keep else 0)
+        shape, inputs = (query.shape[1], heads, *threshold_and_gain(dropout)), (query, key, left, right)
+        self._run("attention", query.dtype, layout, shape, inputs, seed, out, saved if keep else None)
+        return out, saved
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        left: Tensor,
+        right: Tensor,
+        seed: Tensor | None,
+        out: Tensor,
+        saved: Tensor,
+        layout: PairLayout,
+        heads: int,
+        dropout: float,
+    ) -> tuple[Tensor, ...]:
+        shape, inputs = (query.shape[1], heads, *threshold_and_gain(dropout)), (query, key, left, right)
+        grads = tuple(map(torch.empty_like, inputs))
+        self._run("attention_backward", query.dtype, layout, shape, inputs, seed, grad, out, saved, grads)
+        return grads
+
+    def triangle_saved_size(self, pairs: Tensor) -> int:
+        """The two factors and their product."""
+        return 3 * pairs.numel()
+
+    def triangle(
+        self, pairs: Tensor, weights: TriangleWeights, layout: PairLayout, incoming: bool, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        out, saved = torch.empty_like(pairs), pairs.new_empty(self.triangle_saved_size(pairs) if keep else 0)
+        kept = saved if keep else None
+        self._run("triangle", pairs.dtype, layout, pairs, weights, out, kept, pairs.shape[1], incoming, NORM_EPS)
+        return out, saved
+
+    def triangle_backward(
+        self, grad: Tensor, pairs: Tensor, weights: TriangleWeights, saved: Tensor, layout: PairLayout, incoming: bool
+    ) -> tuple[Tensor, TriangleWeights]:
+        grads = torch.empty_like(pairs), TriangleWeights(*map(torch.empty_like, weights))
+        given = grad, pairs, weights, saved
+        self._run("triangle_backward", pairs.dtype, layout, *given, *grads, pairs.shape[1], incoming, NORM_EPS)
         return grads

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from g2n2_ext.backends.contract import NORM_EPS, G2N2Weights, PPGNWeights, UpdateWeights
+from g2n2_ext.backends.contract import NORM_EPS, G2N2Weights, PPGNWeights, TriangleWeights, UpdateWeights
 from g2n2_ext.layout import PairLayout
 
 
@@ -33,7 +33,7 @@ def layer_norm(hidden: Tensor, scale: Tensor | None, shift: Tensor | None, eps: 
 class Formulas(NamedTuple):
     """The formulas that hold a product. Each product takes two tensors and the layout."""
 
-    matmul: Callable[[Tensor, Tensor, PairLayout], Tensor]
+    matmul: Callable[..., Tensor]  # and perhaps whether to transpose each
     matvec: Callable[[Tensor, Tensor, PairLayout], Tensor]
 
     def aggregate(self, pairs: Tensor, x: Tensor, weight: Tensor, layout: PairLayout) -> Tensor:
@@ -67,3 +67,9 @@ class Formulas(NamedTuple):
         right = linear(pairs, None, w.right_inner_weight, w.right_inner_bias, layout, relu=True)
         right = linear(right, None, w.right_outer_weight, w.right_outer_bias, layout, relu=True)
         return linear(pairs, self.matmul(left, right, layout), w.skip_weight, w.skip_bias, layout, relu=False)
+
+    def triangle(self, pairs: Tensor, w: TriangleWeights, layout: PairLayout, incoming: bool) -> Tensor:
+        normed = layer_norm(layout.mask_pairs(pairs), w.in_scale, w.in_shift)
+        a, b = (F.linear(normed, w.in_values) * F.linear(normed, w.in_gates).sigmoid()).chunk(2, 1)
+        product = layer_norm(self.matmul(a, b, layout, incoming, not incoming), w.out_scale, w.out_shift)
+        return layout.mask_pairs(F.linear(product, w.out_values) * F.linear(normed, w.out_gates).sigmoid())

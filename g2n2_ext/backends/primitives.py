@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from g2n2_ext.backends.dropout import factors
 from g2n2_ext.indexing import sum_rows
 from g2n2_ext.layout import PairLayout
 
@@ -30,6 +31,35 @@ def matvec_grad_x(grad: Tensor, pairs: Tensor, layout: PairLayout) -> Tensor:
     terms = _per_graph("gicd,gijc->gjid", grad, pairs, grad.shape[2:], layout, ("nodes", "pairs", "pairs"))
     real = torch.arange(layout.num_pairs, device=layout.device) < layout.pair_ptr[-1]
     return _reduce(terms, layout.source.long(), real, layout.num_nodes, "sum")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    left: Tensor,
+    right: Tensor,
+    seed: Tensor | None,
+    layout: PairLayout,
+    heads: int,
+    dropout: float,
+) -> Tensor:
+    """It holds n³ numbers for each channel. Half types are computed in float32."""
+    dtype, channels = torch.promote_types(query.dtype, torch.float32), query.shape[1]
+    inputs = [F.pad(pairs.to(dtype), (0, 0, 0, 1)) for pairs in (query, key, left, right)]
+    out = torch.zeros_like(inputs[0])
+    for places in _padded_groups(layout):
+        rows = places["pairs"]
+        q, k, of_left, of_right = (
+            pairs.index_select(0, rows.flatten()).view(*rows.shape, heads, channels // heads) for pairs in inputs
+        )
+        scores = (q[:, :, :, None] * k[:, None]).sum(5) * (channels // heads) ** -0.5  # [G, i, l, j, heads]
+        is_padding = (places["nodes"] == layout.num_nodes)[:, None, :, None, None]
+        weights = scores.masked_fill(is_padding, torch.finfo(dtype).min).softmax(2)
+        if seed is not None:
+            weights = weights * factors(rows, heads, dropout, seed.to(dtype))
+        mixed = (weights[..., None] * of_left[:, :, :, None] * of_right[:, None]).sum(2)
+        out = out.index_copy(0, rows.flatten(), mixed.reshape(rows.numel(), channels))
+    return out[:-1].to(query.dtype)
 
 
 def pool(rows: Tensor, layout: PairLayout, of_pairs: bool, reduce: str) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.backends import formulas, primitives
-from g2n2_ext.backends.contract import G2N2Weights, PPGNWeights, UpdateWeights
+from g2n2_ext.backends.contract import G2N2Weights, PPGNWeights, TriangleWeights, UpdateWeights
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.precision import cast, without_autocast
 
@@ -177,4 +177,63 @@ def ppgn_layer_backward(
 
 
 def ppgn_layer_saved_size(pairs: Tensor, weights: PPGNWeights, layout: PairLayout) -> int:
+    return 0
+
+
+@_kernel
+def attention(
+    query: Tensor,
+    key: Tensor,
+    left: Tensor,
+    right: Tensor,
+    seed: Tensor | None,
+    layout: PairLayout,
+    heads: int,
+    dropout: float,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    return primitives.attention(query, key, left, right, seed, layout, heads, dropout), query.new_empty(0)
+
+
+@_kernel
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    left: Tensor,
+    right: Tensor,
+    seed: Tensor | None,
+    out: Tensor,
+    saved: Tensor,
+    layout: PairLayout,
+    heads: int,
+    dropout: float,
+) -> tuple[Tensor, ...]:
+    formula = functools.partial(primitives.attention, seed=seed, layout=layout, heads=heads, dropout=dropout)
+    return tuple(_gradients(formula, [grad], [query, key, left, right], query.dtype))
+
+
+def attention_saved_size(query: Tensor, heads: int) -> int:
+    return 0
+
+
+@_kernel
+def triangle(
+    pairs: Tensor, weights: TriangleWeights, layout: PairLayout, incoming: bool, keep: bool
+) -> tuple[Tensor, Tensor]:
+    return _PLAIN.triangle(pairs, cast(weights, pairs.dtype), layout, incoming), pairs.new_empty(0)
+
+
+@_kernel
+def triangle_backward(
+    grad: Tensor, pairs: Tensor, weights: TriangleWeights, saved: Tensor, layout: PairLayout, incoming: bool
+) -> tuple[Tensor, TriangleWeights]:
+    def formula(pairs: Tensor, *weights: Tensor) -> Tensor:
+        return _PLAIN.triangle(pairs, TriangleWeights(*weights), layout, incoming)
+
+    grad_pairs, *grad_weights = _gradients(formula, [grad], [pairs, *weights], pairs.dtype)
+    return grad_pairs, TriangleWeights(*grad_weights)
+
+
+def triangle_saved_size(pairs: Tensor) -> int:
     return 0

@@ -12,9 +12,14 @@ from g2n2_ext.ops.checks import Shape
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
-def pair_matmul(a: Tensor, b: Tensor, layout: PairLayout) -> Tensor:
-    """out[i,j,c] = Σ_k a[i,k,c] b[k,j,c] in each graph. `a`, `b` and the result are `[P, C]`."""
-    return MATMUL(layout, a, b, False, False)
+def pair_matmul(
+    a: Tensor, b: Tensor, layout: PairLayout, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    """out[i,j,c] = Σ_k a[i,k,c] b[k,j,c] in each graph. `a`, `b` and the result are `[P, C]`.
+
+    With `transpose_a` it reads a[k,i,c], and with `transpose_b` b[j,k,c].
+    """
+    return MATMUL(layout, a, b, bool(transpose_a), bool(transpose_b))
 
 
 def pair_matvec(pairs: Tensor, x: Tensor, layout: PairLayout) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", str: "str"}
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
 
 
 def parameters_of(method: Callable) -> dict[str, Any]:

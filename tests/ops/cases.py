@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import g2n2_ext as ext
+from g2n2_ext.backends.contract import TriangleWeights
 from g2n2_ext.ops.activation import gelu
+from g2n2_ext.ops.triangle import TRIANGLE
 from tests import formulas
 
 
@@ -28,11 +30,28 @@ class Case(NamedTuple):
         ]
 
 
-def matmul(c):
+def matmul(c, transposes=(False, False)):
+    def formula(sizes, *factors):
+        a, b = (formulas.transpose(f, sizes) if flag else f for f, flag in zip(factors, transposes, strict=True))
+        return formulas.matmul(a, b, sizes)
+
+    return Case(lambda layout, a, b: ext.pair_matmul(a, b, layout, *transposes), formula, [("P", c), ("P", c)], "P")
+
+
+def attention(c, heads):
     return Case(
-        lambda layout, a, b: ext.pair_matmul(a, b, layout),
-        lambda sizes, a, b: formulas.matmul(a, b, sizes),
-        [("P", c), ("P", c)],
+        lambda layout, *inputs: ext.pair_attention(*inputs, layout, heads),
+        lambda sizes, *inputs: formulas.attention(*inputs, sizes, heads),
+        [("P", c)] * 4,
+        "P",
+    )
+
+
+def triangle(c, incoming):
+    return Case(
+        lambda layout, pairs, *weights: TRIANGLE(layout, pairs, TriangleWeights(*weights), incoming),
+        lambda sizes, pairs, *weights: formulas.triangle(pairs, sizes, *weights, incoming),
+        [("P", c), (c,), (c,), (2 * c, c), (2 * c, c), (c,), (c,), (c, c), (c, c)],
         "P",
     )
 
@@ -108,9 +127,7 @@ DIAG = Case(lambda layout, x: ext.pair_diag(x, layout), lambda sizes, x: formula
 def transpose(c):
     return Case(
         lambda layout, pairs: ext.pair_transpose(pairs, layout),
-        lambda sizes, pairs: torch.cat(
-            [block.transpose(0, 1).flatten(0, 1) for block in formulas.blocks(pairs, sizes)]
-        ),
+        lambda sizes, pairs: formulas.transpose(pairs, sizes),
         [("P", c)],
         "P",
     )
@@ -137,6 +154,8 @@ EACH_OP = {
     "node-update": node_update(3, 12, 5),
     "linear": linear(3, 0, 5, relu=True),
     "linear-joined": linear(3, 2, 5, relu=False),
+    "attention": attention(6, 2),
+    "triangle": triangle(7, incoming=False),
     "diag": DIAG,
     "transpose": transpose(3),
     "distances": distances(3),
@@ -148,6 +167,14 @@ each_op = pytest.mark.parametrize("case", EACH_OP.values(), ids=EACH_OP)
 MORE_WIDTHS = {
     "matmul-1": matmul(1),
     "matmul-35": matmul(35),
+    "matmul-transpose-a": matmul(3, (True, False)),
+    "matmul-transpose-b": matmul(3, (False, True)),
+    "matmul-transpose-both": matmul(3, (True, True)),
+    "attention-64": attention(64, 8),
+    "attention-narrow-heads": attention(3, 3),
+    "attention-one-head": attention(37, 1),
+    "triangle-incoming": triangle(9, incoming=True),
+    "triangle-70": triangle(70, incoming=False),
     "matvec-1-1": matvec(1, 1),
     "aggregate-7": aggregate(7, 7, 3),
     "pool-1-max": pool(1, "graph", "max"),

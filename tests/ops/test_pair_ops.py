@@ -149,7 +149,7 @@ def test_gradcheck(case):
 
 def test_opcheck(device):
     calls = record_every_op(device)
-    assert len(calls) == (25 if device.type == "cpu" else 20)
+    assert len(calls) == (29 if device.type == "cpu" else 24)
     for op, args in calls.items():
         differentiable = "backward" not in op.name()
         args = [

@@ -1,9 +1,7 @@
 // The exact GELU, x Φ(x), and its slope, to the accuracy of a Real.
 #pragma once
 
-#include <limits>
-
-#include "simd.h"
+#include "exponential.h"
 
 namespace g2n2::G2N2_BUILD {
 
@@ -17,9 +15,6 @@ G2N2_INLINE Gelu gelu_from_tail(Vec x, Vec size, Vec tail, Vec left_slope) {
 }
 
 G2N2_INLINE Vec size_up_to(Vec x, Real bound) { return at_most(Vec(Bits(x) & (~Unsigned{} >> 1)), splat(bound)); }
-
-constexpr int FRACTION_BITS = std::numeric_limits<Real>::digits - 1;
-constexpr Real ROUNDER = 1.5 * (1ull << FRACTION_BITS);  // adding it leaves the nearest integer in the low bits
 
 #if defined(__AVX512F__) && !defined(G2N2_FLOAT64)
 
@@ -69,36 +64,18 @@ G2N2_INLINE void gelu(const Vec (&x)[COUNT], Gelu (&out)[COUNT]) {
 
 // The tail is exp(-x² / 2) times a polynomial in 1 / (1 + SQUEEZE |x|) - CENTRE. Highest powers come first.
 #ifdef G2N2_FLOAT64
-// Chebyshev fits: of that polynomial for |x| up to 9, and of 2^f on [-1/2, 1/2]. Each is within 4e-18.
+// A Chebyshev fit of that polynomial for |x| up to 9, within 4e-18.
 constexpr Real SQUEEZE = 0.25, CENTRE = 0.65625;
 constexpr Real RATIO[] = {0.001149198377810694,   -0.0023559328470410482, -0.0004645066967744409, 0.004959266857808303,
                           -0.0030374067867778797, -0.0063335893799491136, 0.009629603809966657,   0.005847128835738487,
                           -0.02128153070985889,   -0.003783976954463067,  0.04595714019944439,    0.007109236152905548,
                           -0.11066837353957308,   -0.07917065379451785,   0.2523907531769313,     0.7054721467959261,
                           0.9492101560681312,     0.8492388351857937,     0.5466398338569578,     0.1623146067652496};
-constexpr Real POWER[] = {
-    4.4558179083360645e-10, 7.074194297288521e-09,  1.0178057087733941e-07, 1.3215432535912375e-06,
-    1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647,   0.009618129107587256,
-    0.055504108664821625,   0.24022650695910158,    0.6931471805599453,     1.0};
 #else
 // Abramowitz and Stegun 7.1.26.
 constexpr Real SQUEEZE = 0.23164189f, CENTRE = 0;
 constexpr Real RATIO[] = {0.5307027145f, -0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f, 0};
-constexpr Real POWER[] = {0.001327647f, 0.009675541f, 0.055507133f, 0.2402212f, 0.69314697f, 1.0000001f};
 #endif
-
-template <int COUNT>
-G2N2_INLINE Vec polynomial(const Real (&coefficients)[COUNT], Vec x) {
-  Vec sum = splat(coefficients[0]);
-  G2N2_UNROLLED(i, COUNT - 1) sum = sum * x + coefficients[i + 1];
-  return sum;
-}
-
-// 2^x for x in [-126, 0].
-G2N2_INLINE Vec exp2(Vec x) {
-  const Vec rounded = x + ROUNDER;
-  return Vec(Bits(polynomial(POWER, x - (rounded - ROUNDER))) + (Bits(rounded) << FRACTION_BITS));
-}
 
 template <int COUNT>
 G2N2_INLINE void gelu(const Vec (&x)[COUNT], Gelu (&out)[COUNT]) {
