@@ -45,10 +45,13 @@ def build(kind, device, **options):
     return module.to(device)
 
 
+def feature_rows(kind, layout):
+    return [layout.num_nodes, layout.num_pairs] if kind in ("G2N2Layer", *MODELS) else [layout.num_pairs]
+
+
 def draw(kind, device, sizes=SIZES, edges=True):
     layout = PairLayout.from_sizes(sizes, device)
-    rows = [layout.num_nodes, layout.num_pairs] if kind in ("G2N2Layer", *MODELS) else [layout.num_pairs]
-    shapes, edge_index = [(count, WIDTH) for count in rows], None
+    shapes, edge_index = [(count, WIDTH) for count in feature_rows(kind, layout)], None
     if kind in MODELS and edges:
         ends = layout.pair_nodes()
         edge_index = ends[:, ends.sum(0) % 3 == 1]

@@ -14,6 +14,7 @@ from tests.subjects import (
     build,
     draw,
     every_kind,
+    feature_rows,
     loss,
     run,
     step,
@@ -25,7 +26,7 @@ def test_one_fixed_capacity_step_serves_new_batches(kind, device):
     """On a GPU the step is a replayed CUDA graph."""
     module, graphs = build(kind, device), 4
     layout = PairLayout.with_capacity(graphs, nodes=60, pairs=1800, max_size=40, device=device)
-    room = [layout.num_pairs] if kind == "PPGNLayer" else [layout.num_nodes, layout.num_pairs]
+    room = feature_rows(kind, layout)
     widths = [tensor.shape[1] for tensor in draw(kind, device, edges=False).features]
     buffers = [torch.zeros(shape, device=device, requires_grad=True) for shape in zip(room, widths, strict=True)]
     sizes = torch.zeros(graphs, dtype=torch.long, device=device)

@@ -81,7 +81,7 @@ def test_a_hook_on_any_submodule_takes_effect(kind, device):
     before = loss(run(module, batch))
     for name, part in module.named_modules():
         if not isinstance(part, torch.nn.ModuleList) and name != "edge_mask":  # neither is ever called
-            with part.register_forward_hook(lambda _, __, out: (-out[0], out[1]) if type(out) is tuple else -out):
+            with part.register_forward_hook(lambda _, __, out: (-out[0], out[1]) if type(out) is tuple else 1 - out):
                 assert not torch.isclose(loss(run(module, batch)), before), name
 
 

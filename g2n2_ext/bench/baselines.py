@@ -1,4 +1,4 @@
-"""Plain-PyTorch G²N² and PPGN layers: what a careful user writes without the extension.
+"""Our layers in plain PyTorch: what a careful user writes without the extension.
 
 They take the published parameter names, so the same weights run here and in our layers.
 """
@@ -11,6 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Weights = dict[str, Tensor]
+
+
+def heads_for(width: int) -> int:
+    """The published 8, or as many of those as divide the width."""
+    return math.gcd(8, width)
 
 
 class Index:
@@ -103,12 +108,68 @@ def ppgn_looped(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
     return _ppgn_on_rows(w, index, pairs, product_looped)
 
 
+def attention_dense(w: Weights, index: Index, dense: Tensor) -> tuple[Tensor, ...]:
+    """The Edge Transformer's attention on `[B, n, n, C]`."""
+    return (_attend(w, dense, index.node_mask if index.ragged else None),)
+
+
+def attention_looped(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
+    return (torch.cat([_attend(w, block[None], None).flatten(0, 2) for block in index.split_pairs(pairs)]),)
+
+
+def triangle_dense(w: Weights, index: Index, dense: Tensor) -> tuple[Tensor, ...]:
+    """The outgoing triangle multiplication on `[B, n, n, C]`."""
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        a, b = (side * index.pair_mask[..., None] if index.ragged else side for side in (a, b))
+        return _product(a, b.transpose(1, 2))
+
+    return (_triangle(w, dense, multiply),)
+
+
+def triangle_packed(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        return index.unpad_pairs(_product(index.pad_pairs(a), index.pad_pairs(b).transpose(1, 2)))
+
+    return (_triangle(w, pairs, multiply),)
+
+
+def triangle_looped(w: Weights, index: Index, pairs: Tensor) -> tuple[Tensor, ...]:
+    return (_triangle(w, pairs, lambda a, b: product_looped(a, b, index, transpose_b=True)),)
+
+
+def _attend(w: Weights, dense: Tensor, node_mask: Tensor | None) -> Tensor:
+    heads = heads_for(dense.shape[3])
+    query, key, left, right = (F.linear(dense, w[f"linears.{k}.weight"]).unflatten(3, (heads, -1)) for k in range(4))
+    if torch.compiler.is_compiling():  # the compiler fuses this form, and eager mode is faster with the other
+        scores = (query[:, :, :, None] * key[:, None]).sum(5)
+    else:
+        scores = torch.einsum("bilhd,bljhd->biljh", query, key)
+    scores = scores * query.shape[4] ** -0.5
+    if node_mask is not None:
+        scores = scores.masked_fill(~node_mask[:, None, :, None, None], -torch.inf)
+    mixed = (scores.softmax(2)[..., None] * left[:, :, :, None] * right[:, None]).sum(2)
+    return F.linear(mixed.flatten(3), w["linears.4.weight"])
+
+
+def _triangle(w: Weights, pairs: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def norm(name: str, rows: Tensor) -> Tensor:
+        return F.layer_norm(rows, rows.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
+
+    def gated(side: str, rows: Tensor) -> Tensor:
+        return F.linear(rows, w[f"p_{side}.weight"]) * F.linear(normed, w[f"g_{side}.weight"]).sigmoid()
+
+    normed = norm("norm_in", pairs)
+    return gated("out", norm("norm_out", multiply(*gated("in", normed).chunk(2, -1))))
+
+
 def product_padded(a: Tensor, b: Tensor, index: Index) -> Tensor:
     return index.unpad_pairs(_product(index.pad_pairs(a), index.pad_pairs(b)))
 
 
-def product_looped(a: Tensor, b: Tensor, index: Index) -> Tensor:
+def product_looped(a: Tensor, b: Tensor, index: Index, transpose_b: bool = False) -> Tensor:
     lefts, rights = ([block.permute(2, 0, 1).contiguous() for block in index.split_pairs(side)] for side in (a, b))
+    rights = [right.mT for right in rights] if transpose_b else rights
     return torch.cat([(left @ right).flatten(1).T for left, right in zip(lefts, rights, strict=True)])
 
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from g2n2_ext import dropin
 from g2n2_ext.backends import backend_name
-from g2n2_ext.bench.baselines import Index, Weights
+from g2n2_ext.bench.baselines import Index, Weights, heads_for
 from g2n2_ext.bench.harness import Case, Contender, skip_reason
 from g2n2_ext.bench.machine import PRECISIONS, autocast, computed_in, peak_flops
 from g2n2_ext.bench.measure import Step
-from g2n2_ext.bench.plain import BASELINES, DYNAMIC, Layer, State, plain_layer
+from g2n2_ext.bench.plain import BASELINES, DYNAMIC, PLAIN, Layer, State, plain_layer
 from g2n2_ext.bench.tolerance import NUDGE, backward_gain, serial_sum_tolerance, yardstick
 from g2n2_ext.bench.workloads import PPGN_DEPTH, Workload
 from g2n2_ext.layout import PairLayout
-from g2n2_ext.nn import G2N2Layer, PPGNLayer
+from g2n2_ext.nn import EdgeAttention, G2N2Layer, PPGNLayer, TriangleMultiplication
 
 MAX_UNROLLED_GRAPHS = 64  # torch.compile unrolls the loop over graphs
 
@@ -31,7 +31,8 @@ class LayerProblem:
         self.training = training
         self.workload, self.device, self.precision, self.dtype = workload, device, precision, PRECISIONS[precision]
         self.ragged = workload.pairs != workload.padded_pairs
-        self.leanest = "packed" if workload.padded_pairs < 3 * workload.pairs else "looped"
+        packs = "packed" in PLAIN[workload.model] and workload.padded_pairs < 3 * workload.pairs
+        self.leanest = "packed" if packs else "looped"
         if reason := skip_reason(self._baseline(self.leanest, torch.float64), device):
             raise ValueError(f"{workload.name}: checking the answer in float64 {reason}")
         self.layout, self.index = PairLayout.from_sizes(workload.sizes, device), Index(workload.sizes, device)
@@ -52,7 +53,7 @@ class LayerProblem:
 
     def contenders(self, names: Sequence[str] = BASELINES) -> list[Contender]:
         """Ours, and those of the baselines `names` that this model has."""
-        is_block = self.workload.model == "ppgn" and self.workload.dropin
+        is_block = self.workload.model != "g2n2" and self.workload.dropin
         ours = [self._contender("ours", self._our_layer, padded=False)]
         if self.workload.dropin:
             adapter = self._contender("ours, drop-in", self._dropin_layer, padded=is_block)
@@ -60,6 +61,7 @@ class LayerProblem:
             # The block takes the baselines' own input, so it comes first and the speed-ups are its own.
             ours.insert(0 if is_block else 1, adapter)
         known = [name for name in names if name in BASELINES + DYNAMIC * (self.workload.model == "g2n2")]
+        known = [name for name in known if name.partition("-")[0] in PLAIN[self.workload.model]]
         return ours + [self._baseline(name, self.dtype) for name in known]
 
     def case(self, names: Sequence[str] = BASELINES) -> Case:
@@ -100,10 +102,28 @@ class LayerProblem:
                 (pairs,) = plain_layer("ppgn", self.leanest)(exact, self.index, pairs)
 
     def _our_layer(self, weights: Weights) -> tuple[Layer, Weights]:
-        layer = (G2N2Layer if self.workload.model == "g2n2" else PPGNLayer).from_published(weights)
+        model, width = self.workload.model, self.workload.pair_width
+        if model == "attention":
+            layer = self._loaded(EdgeAttention(width, heads_for(width)), weights)
+        elif model == "triangle":
+            layer = self._loaded(TriangleMultiplication(width), weights)
+        else:
+            layer = (G2N2Layer if model == "g2n2" else PPGNLayer).from_published(weights)
         return self._module(layer, lambda *state: layer(*state, self.layout))
 
+    def _loaded(self, module: nn.Module, weights: Weights) -> nn.Module:
+        module.to(self.device, self.dtype).load_state_dict(weights)
+        return module
+
     def _dropin_layer(self, weights: Weights) -> tuple[Layer, Weights]:
+        width, real = self.workload.pair_width, self.index.pair_mask
+        if self.workload.model == "attention":
+            attention = self._loaded(dropin.EdgeAttention(width, heads_for(width), 0.0), weights)
+            triples = ~(real[:, :, :, None] & real[:, None]) if self.ragged else None
+            return self._module(attention, lambda dense: attention(dense, dense, dense, triples))
+        if self.workload.model == "triangle":
+            triangle = self._loaded(dropin.TriangleMultiplicationOutgoing(width), weights)
+            return self._module(triangle, functools.partial(triangle, mask=real if self.ragged else None))
         if self.workload.model == "ppgn":
             block = dropin.RegularBlock.from_published(weights)
             return self._module(block, functools.partial(block, sizes=self.workload.sizes if self.ragged else None))
@@ -171,12 +191,14 @@ class LayerProblem:
 
     def _pad(self, state: State) -> State:
         pairs = self.index.pad_pairs(state[-1])
-        return [self.index.pad_nodes(state[0]), pairs] if state[1:] else [pairs.permute(0, 3, 1, 2).contiguous()]
+        if state[1:]:
+            return [self.index.pad_nodes(state[0]), pairs]
+        return [pairs.permute(0, 3, 1, 2).contiguous() if self.workload.model == "ppgn" else pairs]
 
     def _unpad(self, state: State) -> State:
         if state[1:]:
             return [self.index.unpad_nodes(state[0]), self.index.unpad_pairs(state[1])]
-        return [self.index.unpad_pairs(state[0].permute(0, 2, 3, 1))]
+        return [self.index.unpad_pairs(state[0].permute(0, 2, 3, 1) if self.workload.model == "ppgn" else state[0])]
 
 
 def _middle_of_a_gap_near_zero(values: Tensor) -> Tensor:
@@ -191,6 +213,13 @@ def _shapes(workload: Workload) -> dict[str, tuple[int, ...]]:
     """One layer's parameters, by their published names."""
     c, d = workload.pair_width, workload.node_width
     shapes: dict[str, tuple[int, ...]] = {}
+    if workload.model == "attention":
+        return {f"linears.{k}.weight": (c, c) for k in range(5)}
+    if workload.model == "triangle":
+        for side, rows in ("in", 2 * c), ("out", c):
+            shapes |= {f"norm_{side}.{part}": (c,) for part in ("weight", "bias")}
+            shapes |= {f"{part}_{side}.weight": (rows, c) for part in "pg"}
+        return shapes
     if workload.model == "ppgn":
         fan_in = {f"mlp{route}.convs.{depth}": c for route in (1, 2) for depth in range(PPGN_DEPTH)}
         for name, width in (fan_in | {"skip.conv": 2 * c}).items():
@@ -207,7 +236,14 @@ def _elements(workload: Workload, kind: str) -> int:
     """A little more than the numbers that a baseline holds at its peak, inputs included."""
     c, d, layers = workload.pair_width, workload.node_width, workload.layers
     rows = workload.padded_pairs if kind == "dense" else workload.pairs
+    if workload.model == "attention":
+        largest = max(workload.sizes) ** 3
+        triples = len(workload.sizes) * largest if kind == "dense" else sum(n**3 for n in workload.sizes)
+        at_once = triples if kind == "dense" else largest
+        return (triples * (c + 2 * heads_for(c)) + rows * 8 * c) * layers + at_once * 3 * c + rows * 6 * c
     nodes = len(workload.sizes) * max(workload.sizes) if kind != "looped" else sum(workload.sizes)
     saved = rows * (24 * c + max(c, d)) + nodes * (2 * c + 16) * d + 4 * (c * d * d + 24 * c * c)
     products = workload.padded_pairs * c * (3 * layers + 4) if kind == "packed" else 0
+    if workload.model == "triangle":
+        return products + rows * c * (14 * layers + 10)
     return products + (rows * c * (8 * layers + 10) if workload.model == "ppgn" else saved * layers + rows * 12 * c)

@@ -11,12 +11,18 @@ from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index
 from g2n2_ext.nn import G2N2Layer
 
-State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), or (pairs,) for PPGN
+State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), for G²N², or else (pairs,)
 Layer = Callable[..., State]
 
 PLAIN: dict[str, dict[str, Layer]] = {
     "g2n2": {"dense": baselines.g2n2_dense, "packed": baselines.g2n2_packed, "looped": baselines.g2n2_looped},
     "ppgn": {"dense": baselines.ppgn_dense, "packed": baselines.ppgn_packed, "looped": baselines.ppgn_looped},
+    "attention": {"dense": baselines.attention_dense, "looped": baselines.attention_looped},
+    "triangle": {
+        "dense": baselines.triangle_dense,
+        "packed": baselines.triangle_packed,
+        "looped": baselines.triangle_looped,
+    },
 }
 BASELINES = tuple(name + suffix for suffix in ("", "-compiled") for name in PLAIN["g2n2"])
 DYNAMIC = ("packed-dynamic", "looped-dynamic")  # G²N² with its per-pair MLP compiled once, for all shapes

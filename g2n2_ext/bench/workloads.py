@@ -12,16 +12,18 @@ QM9_COUNTS = (
     *(2, 4, 5, 12, 20, 65, 172, 483, 1053, 2189, 4027, 6758, 10216, 13824),
     *(16969, 17442, 18146, 12403, 13166, 4428, 6362, 712, 1923, 59, 356, 0, 35),
 )
-# One batch from each of two sets of the TUDataset collection (Morris et al., 2020).
+# One batch from each of three sets of the TUDataset collection (Morris et al., 2020).
 MUTAG_SIZES = "17 13 13 19 11 28 16 20 12 17 17 20 22 13 19 22"
 PROTEINS_SIZES = "12 28 14 31 14 21 6 27 19 36 22 16 101 34 9 244 66 22 29 22 37 32 31 31 60 15 20 45 24 74 21 20"
+NCI1_SIZES = "26 40 22 61 48 19 33 40 31 35 13 24 18 23 44 42 21 28 34 35 25 8 33 20 29 23 42 19 59 21 24 24"
 MAX_GRAPHS = 2**20
 PPGN_DEPTH = 2
+TITLES = {"g2n2": "G²N²", "ppgn": "PPGN", "attention": "edge attention", "triangle": "triangle multiplication"}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Forward and backward through `layers` layers that keep their widths. PPGN has no node features."""
+    """Forward and backward through `layers` layers that keep their widths. Only G²N² has node features."""
 
     name: str
     graphs: str  # in words
@@ -47,13 +49,17 @@ class Workload:
         terms = c * sum(n**3 for n in self.sizes)
         if self.model == "ppgn":
             terms += self.pairs * (2 * PPGN_DEPTH + 2) * c * c
+        elif self.model == "attention":  # the scores, and the sum of the values
+            terms += terms + self.pairs * 5 * c * c
+        elif self.model == "triangle":
+            terms += self.pairs * 6 * c * c
         else:
             terms += self.pairs * (20 * c * c + c * d) + nodes * (max(c, d) * (d + 4 * c) + (c + 8) * d * d)
         return 3 * 2 * terms * self.layers
 
     def __str__(self) -> str:
-        layers = f"{self.layers} {'PPGN' if self.model == 'ppgn' else 'G²N²'} layer{'s' * (self.layers > 1)}"
-        widths = f"width {self.pair_width}" if self.model == "ppgn" else f"widths {self.node_width}, {self.pair_width}"
+        layers = f"{self.layers} {TITLES[self.model]} layer{'s' * (self.layers > 1)}"
+        widths = f"width {self.pair_width}" if self.model != "g2n2" else f"widths {self.node_width}, {self.pair_width}"
         return f"{self.graphs} ({self.pairs:,} pairs), {layers}, {widths}"
 
 
@@ -93,6 +99,14 @@ GROUPS = {
     "ppgn": [
         *(Workload(f"ppgn-qm9-{width}", *_qm9(64), 0, width, "ppgn") for width in (64, 400)),
         *(Workload(f"ppgn-equal-{width}", *_equal(64, 18), 0, width, "ppgn", dropin=True) for width in (64, 400)),
+    ],
+    "attention": [
+        Workload("attention-nci1", "16 NCI1 graphs", parse_sizes(NCI1_SIZES)[:16], 0, 64, "attention"),
+        Workload("attention-2x64", *_equal(2, 64), 0, 64, "attention"),
+    ],
+    "triangle": [
+        Workload("triangle-nci1", "32 NCI1 graphs", parse_sizes(NCI1_SIZES), 0, 64, "triangle"),
+        Workload("triangle-1x192", *_equal(1, 192), 0, 128, "triangle"),
     ],
     "memory": [Workload(f"stack-{count}", *_qm9(count), 32, 32, layers=3) for count in (128, 256, 512)],
 }

@@ -17,7 +17,7 @@ def bench(
     node_width: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 32 with --sizes.")] = None,
     pair_width: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 32 with --sizes.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Default: the workload's; 1 with --sizes.")] = None,
-    model: Annotated[str, typer.Option(help="The layer for --sizes: g2n2 or ppgn.")] = "g2n2",
+    model: Annotated[str, typer.Option(help="The layer for --sizes: g2n2, ppgn, attention or triangle.")] = "g2n2",
     dtype: Annotated[
         str, typer.Option(help="Any of float32,float64,bfloat16,float16,autocast, and tf32 on a GPU.")
     ] = "float32",
@@ -47,7 +47,7 @@ def bench(
     from g2n2_ext.devices import choose_device
 
     if list_:
-        for groups, width in (GROUPS, 16), (assignment.GROUPS, 22):
+        for groups, width in (GROUPS, 18), (assignment.GROUPS, 22):
             for group, members in groups.items():
                 print(group, *(f"  {workload.name:{width}}{workload}" for workload in members), sep="\n")
         return
@@ -60,7 +60,7 @@ def bench(
         graphs = f"{len(counts):,} graph(s) of up to {max(counts):,} nodes"
         chosen += [Workload("custom", graphs, counts, 32, 32, name) for name in _names("--model", model, PLAIN)]
     elif model != "g2n2":
-        raise ValueError("--model goes with --sizes; the named PPGN workloads are in the group ppgn")
+        raise ValueError("--model goes with --sizes; the groups ppgn, attention and triangle have named workloads")
     changes = {"node_width": node_width, "pair_width": pair_width, "layers": layers, "dropin": dropin}
     chosen = [dataclasses.replace(w, **{key: value for key, value in changes.items() if value}) for w in chosen]  # type: ignore[arg-type]
 

@@ -42,7 +42,7 @@ class RegularBlock(nn.PPGNLayer):
             raise ValueError(f"inputs must have shape [B, {self.pair_in}, n, n], not {list(shape)}")
         graphs, channels, size, _ = shape
         if sizes is None:  # with the channels last, the entries already lie as pair features do
-            layout = _equal_layout(graphs, size, inputs.device)
+            layout = equal_layout(graphs, size, inputs.device)
             pairs = with_channels(inputs, layout, last=True).permute(0, 2, 3, 1).view(graphs * size * size, channels)
             out = super().forward(pairs, layout)
             out = out.view(graphs, size, size, out.shape[1]).permute(0, 3, 1, 2)
@@ -60,7 +60,7 @@ def _equal_on_cpu(graphs: int, size: int) -> PairLayout:
     return PairLayout.from_sizes(torch.full((graphs,), size, device="cpu"))
 
 
-def _equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
+def equal_layout(graphs: int, size: int, device: torch.device) -> PairLayout:
     """It neither waits for the device nor stops a compilation or a capture."""
     if size > MAX_NODES or graphs * size * size > MAX_PAIRS:
         raise ValueError(f"inputs is past the limit of {MAX_NODES:,} nodes in a graph or {MAX_PAIRS:,} pairs")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from g2n2_ext.layout import PairLayout, check_layout
 from g2n2_ext.nn.fusion import check_widths
 from g2n2_ext.nn.model import PairModel
+from g2n2_ext.ops.activation import gelu
 from g2n2_ext.ops.attention import check_dropout, check_heads, pair_attention
 from g2n2_ext.ops.linear import pair_linear
 from g2n2_ext.torch_internals import plain_parameters
@@ -14,13 +15,12 @@ from g2n2_ext.torch_internals import plain_parameters
 DEFAULT_HEADS = 8
 
 
-def _apply(linear: Any, pairs: Tensor, layout: PairLayout, relu: bool = False) -> Tensor:
+def _apply(linear: Any, pairs: Tensor, layout: PairLayout) -> Tensor:
     if plain_parameters([linear], [nn.Linear]):
         weight = linear.weight
         bias = weight.new_zeros(weight.shape[0]) if linear.bias is None else linear.bias
-        return pair_linear(pairs, layout, weight, bias, relu=relu)
-    out = linear(layout.mask_pairs(pairs))
-    return layout.mask_pairs(out.relu() if relu else out)
+        return pair_linear(pairs, layout, weight, bias)
+    return layout.mask_pairs(linear(layout.mask_pairs(pairs)))
 
 
 class EdgeAttention(nn.Module):
@@ -34,16 +34,24 @@ class EdgeAttention(nn.Module):
         super().__init__()
         check_widths(channels=channels)
         check_heads(channels, heads)
-        check_dropout(dropout)
-        self.channels, self.heads = channels, heads
+        self.channels, self.heads, self.dropout = channels, heads, dropout
         self.linears = nn.ModuleList(nn.Linear(channels, channels, bias=False) for _ in range(5))
-        self.dropout = nn.Dropout(dropout)  # holds the rate and the mode; the kernels do its work
+
+    @property
+    def dropout(self) -> float:
+        return self._removed / self._out_of
+
+    @dropout.setter
+    def dropout(self, rate: float) -> None:
+        """Kept as two integers, because under `dynamic=True` a float in a module makes it compile twice."""
+        check_dropout(rate)
+        self._removed, self._out_of = rate.as_integer_ratio()
 
     def reset_parameters(self) -> None:
         _reset(self.linears)
 
     def extra_repr(self) -> str:
-        return f"{self.channels}, heads={self.heads}"
+        return f"{self.channels}, heads={self.heads}, dropout={self.dropout}"
 
     def forward(self, pairs: Tensor, layout: PairLayout) -> Tensor:
         check_layout(layout)
@@ -53,7 +61,7 @@ class EdgeAttention(nn.Module):
     def _attend(self, for_query: Tensor, for_key: Tensor, for_values: Tensor, layout: PairLayout) -> Tensor:
         sources = for_query, for_key, for_values, for_values
         query, key, left, right = [_apply(self.linears[k], pairs, layout) for k, pairs in enumerate(sources)]
-        rate = self.dropout.p if self.dropout.training else 0.0
+        rate = self.dropout if self.training else 0.0
         return _apply(self.linears[4], pair_attention(query, key, left, right, layout, self.heads, rate), layout)
 
 
@@ -76,7 +84,7 @@ class EdgeTransformerLayer(nn.Module):
     def forward(self, pairs: Tensor, layout: PairLayout) -> Tensor:
         pairs = layout.mask_pairs(pairs) if self.embed is None else _apply(self.embed, pairs, layout)
         pairs = self.attention_norm(pairs + self.attention(pairs, layout))
-        hidden = _apply(self.widen, pairs, layout, relu=True)
+        hidden = gelu(_apply(self.widen, pairs, layout), layout)
         return layout.mask_pairs(self.mlp_norm(pairs + _apply(self.narrow, hidden, layout)))
 
 

@@ -2,16 +2,17 @@
 
 from torch import Tensor, nn
 
-from g2n2_ext.backends.contract import NORM_EPS, TriangleWeights
+from g2n2_ext.backends.contract import TriangleWeights
 from g2n2_ext.layout import PairLayout, check_layout
 from g2n2_ext.nn.fusion import check_widths, try_fused
+from g2n2_ext.nn.g2n2 import _LayerNorm
 from g2n2_ext.ops.products import pair_matmul
 from g2n2_ext.ops.triangle import TRIANGLE
 from g2n2_ext.torch_internals import plain_parameters, submodules
 
 DIRECTIONS = ("outgoing", "incoming")
 _NAMES = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
-_KINDS = (nn.LayerNorm, nn.Linear, nn.Linear) * 2
+_KINDS = (_LayerNorm, nn.Linear, nn.Linear) * 2
 
 
 class TriangleMultiplication(nn.Module):
@@ -30,9 +31,9 @@ class TriangleMultiplication(nn.Module):
         if direction not in DIRECTIONS:
             raise ValueError(f"direction must be 'outgoing' or 'incoming', not {direction!r}")
         self.channels, self.direction = channels, direction
-        self.norm_in = nn.LayerNorm(channels)
+        self.norm_in = _LayerNorm(channels)
         self.p_in, self.g_in = (nn.Linear(channels, 2 * channels, bias=False) for _ in range(2))
-        self.norm_out = nn.LayerNorm(channels)
+        self.norm_out = _LayerNorm(channels)
         self.p_out, self.g_out = (nn.Linear(channels, channels, bias=False) for _ in range(2))
 
     def reset_parameters(self) -> None:
@@ -63,7 +64,7 @@ class TriangleMultiplication(nn.Module):
         for name, kind, parameters in zip(_NAMES, _KINDS, found, strict=True):
             if kind is nn.Linear and parameters["bias"] is None:
                 tensors.append(parameters["weight"])
-            elif kind is nn.LayerNorm and parameters["bias"] is not None and parts[name].eps == NORM_EPS:
+            elif kind is _LayerNorm and parameters["bias"] is not None and parts[name].is_fusable:
                 tensors += parameters["weight"], parameters["bias"]
             else:
                 return None

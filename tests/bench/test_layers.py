@@ -8,6 +8,7 @@ from g2n2_ext.bench import compare
 from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.machine import use_precision
 from g2n2_ext.bench.measure import peak_memory
+from g2n2_ext.bench.plain import PLAIN
 from g2n2_ext.bench.workloads import WORKLOADS, Workload, parse_sizes
 
 CPU = torch.device("cpu")
@@ -21,16 +22,16 @@ def contender(workload, name, device=CPU):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float64", "autocast"])
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("model", ["g2n2", "ppgn"])
+@pytest.mark.parametrize("model", ["g2n2", "ppgn", "attention", "triangle"])
 def test_every_contender_gives_the_float64_answer(device, model, precision, training):
     workload = Workload("small", "", (5, 1, 9), 6, 8, model, layers=2, dropin=True)
     with use_precision(precision):
         comparison = compare(LayerProblem(workload, device, precision, training).case(EAGER), seconds=0)
-    assert [entry.note for entry in comparison.measurements] == [""] * 5
+    assert [entry.note for entry in comparison.measurements] == [""] * (2 + len(PLAIN[model]))
     assert comparison.speed_up() > 0
 
 
-@pytest.mark.parametrize(("model", "name"), [("g2n2", "looped"), ("ppgn", "dense")])
+@pytest.mark.parametrize(("model", "name"), [("g2n2", "looped"), ("ppgn", "dense"), ("triangle", "looped")])
 def test_flops_are_those_that_torch_counts(model, name):
     workload = Workload("small", "", (7, 7), 6, 4, model, layers=2)
     step = contender(workload, name).prepare()
@@ -39,8 +40,7 @@ def test_flops_are_those_that_torch_counts(model, name):
     assert counter.get_total_flops() == workload.flops
 
 
-@pytest.mark.parametrize("model", ["g2n2", "ppgn"])
-@pytest.mark.parametrize("name", EAGER)
+@pytest.mark.parametrize(("model", "name"), [(model, name) for model in PLAIN for name in PLAIN[model]])
 @pytest.mark.parametrize("layers", [1, 3])
 def test_memory_estimate_is_a_close_upper_bound(model, name, layers):
     baseline = contender(Workload("skewed", "", (40, 9, 12, 20), 16, 16, model, layers), name)
