@@ -1,4 +1,4 @@
-"""Code written for the published G²N² layer and PPGN block, with only the import changed."""
+"""Code written for the published G²N² layer and PPGN block, running on the drop-ins."""
 
 from types import SimpleNamespace
 

@@ -25,17 +25,7 @@ def molecule(rng: random.Random) -> Data:
     bonds = torch.randint(BOND_KINDS, (len(graph.edges),))
     edge_index, edge_attr = to_undirected(torch.tensor(list(graph.edges)).T, bonds)
     rings = sum(nx.triangles(graph).values()) / 3
-    return Data(torch.randint(ATOM_KINDS, (atoms, 1)), edge_index, edge_attr, y=torch.tensor([rings]))
-
-
-class Network(torch.nn.Module):
-    def __init__(self, width: int = 16) -> None:
-        super().__init__()
-        self.atoms, self.bonds = torch.nn.Embedding(ATOM_KINDS, 4), torch.nn.Embedding(BOND_KINDS, 2)
-        self.g2n2 = G2N2(in_channels=4, hidden_channels=width, num_layers=2, out_channels=1, edge_dim=2)
-
-    def forward(self, data: Data) -> torch.Tensor:
-        return self.g2n2(self.atoms(data.x[:, 0]), data.edge_index, self.bonds(data.edge_attr), data.batch)[:, 0]
+    return Data(torch.randint(ATOM_KINDS, (atoms, 1)), edge_index, edge_attr, y=torch.tensor([[rings]]))
 
 
 torch.manual_seed(0)
@@ -43,7 +33,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 rng = random.Random(0)
 molecules = [molecule(rng) for _ in range(640)]
 train, test = DataLoader(molecules[:512], batch_size=16, shuffle=True), DataLoader(molecules[512:], batch_size=128)
-model = Network().to(device)
+model = G2N2(4, 16, num_layers=2, out_channels=1, edge_dim=2, node_kinds=ATOM_KINDS, edge_kinds=BOND_KINDS).to(device)
 optimiser = torch.optim.Adam(model.parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, epochs=EPOCHS, steps_per_epoch=len(train))
 

@@ -311,6 +311,10 @@ class PairLayout:
             rows = self.mask_pairs(rows.index_select(0, self.dense_rows()))
         return rows
 
+    def check_graphs(self, name: str, values: Tensor) -> None:
+        """Raise unless `values` is `[B, D]` on this layout's device."""
+        self._check_rows(name, values, self.num_graphs, "graph", None)
+
     def check_nodes(self, name: str, x: Tensor, channels: int | None = None) -> None:
         """Raise unless `x` is `[N, D]` on this layout's device."""
         self._check_rows(name, x, self.batch.shape[0], "node", channels)

@@ -33,6 +33,6 @@ def test_the_switching_pages_code_gives_the_drop_ins_result():
     layer = names["layer"]
     indices = [names[key] for key in ("edge_index", "node_index", "C", "batch_node", "batch_edge", "num_node")]
     expected = layer(names["x"], *indices)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "switching.md").read_text(encoding="utf-8"), re.S)
+    *_, code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "switching.md").read_text(encoding="utf-8"), re.S)
     exec(code, names := names | {"state_dict": layer.state_dict()})
     assert names["x"].equal(expected[0]) and names["C"].equal(expected[1])

@@ -37,6 +37,11 @@ def train(
     pair_width: Annotated[int | None, _option("Pair channels, if they differ from --width.", "Model")] = None,
     head: Annotated[str, _option("Hidden widths of the head.", "Model")] = ",".join(map(str, Settings.head)),
     reduce: Annotated[str | None, _option("Pool by sum, mean or max.", "Model", show_default="by the task")] = None,
+    residual: Annotated[bool, _option("Add each layer's output to its input, as deep models need.", "Model")] = False,
+    norm: Annotated[
+        str | None,
+        _option("Of each layer's output: none, layer or graph.", "Model", show_default="layer with --residual"),
+    ] = None,
     epochs: Annotated[int, _option("Passes over the training graphs.", "Training")] = Settings.epochs,
     seed: Annotated[int, _option("Decides the split, the weights and the batches.", "Training")] = Settings.seed,
     batch_size: Annotated[int, _option("Graphs in a step, over all processes.", "Training")] = Settings.batch_size,

@@ -3,6 +3,7 @@
 from g2n2_ext.dropin.assignment import linear_sum_assignment
 from g2n2_ext.dropin.dense import EdgeAttention, TriangleMultiplicationIncoming, TriangleMultiplicationOutgoing
 from g2n2_ext.dropin.g2n2 import G2N2Layer
+from g2n2_ext.dropin.patching import patch
 from g2n2_ext.dropin.ppgn import RegularBlock
 
 __all__ = [
@@ -12,4 +13,5 @@ __all__ = [
     "TriangleMultiplicationIncoming",
     "TriangleMultiplicationOutgoing",
     "linear_sum_assignment",
+    "patch",
 ]

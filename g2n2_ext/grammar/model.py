@@ -59,6 +59,9 @@ class GrammarModel(PairModel):
         self.widths.append(dict.fromkeys(self.column_names, node_out) | dict.fromkeys(self.matrix_names, pair_out))
         return GrammarLayer(self.grammar, self.widths[-2], self.widths[-1], self.edge_channels)
 
+    def state_parts(self, node_channels: int, pair_channels: int) -> list[tuple[int, bool]]:
+        return [(node_channels, False)] * len(self.column_names) + [(pair_channels, True)] * len(self.matrix_names)
+
     def states(
         self, x: Tensor | None, pairs: Tensor, layout: PairLayout, pos: Tensor | None = None
     ) -> Iterator[tuple[Tensor | None, Tensor]]:
@@ -74,11 +77,15 @@ class GrammarModel(PairModel):
             columns, matrices = ([values[key] for key in keys] for keys in (self.column_names, self.matrix_names))
             return _join(columns) if columns else None, _join(matrices or [identity])
 
+        keys = self.column_names + self.matrix_names
         yield joined()
         for depth, layer in enumerate(self.layers):
-            if depth:
-                values = {key: self._between_layers(value, layout) for key, value in values.items()}
-            values = layer(values | fixed, layout)
+            inputs = {key: self._between_layers(value, layout) for key, value in values.items()} if depth else values
+            last = [(values if self.residual else inputs)[key] for key in keys]
+            values = layer(inputs | fixed, layout)
+            state = self._next_state(depth, last, [values[key] for key in keys], layout)
+            values = dict(zip(keys, state, strict=True))
+            del inputs, last
             yield joined()
 
 

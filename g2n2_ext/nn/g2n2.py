@@ -1,7 +1,7 @@
 """G²N² (Piquenot et al., arXiv 2303.01590)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +18,19 @@ from g2n2_ext.ops.structure import pair_diag
 from g2n2_ext.torch_internals import plain_parameters, submodules
 
 EXPANSION = 4  # an MLP's hidden width over the layer's input width
+# With `keep_amplitude`, LayerNorm is nearly linear on rows of small variance, and its weights start at these gains.
+# With gains of 1, features would fade from layer to layer.
+AMPLITUDE_EPS, AMPLITUDE_PAIR_GAIN, AMPLITUDE_NODE_GAIN = 1.0, 3.0, 4.0
 
 
 class _LayerNorm(nn.LayerNorm):
-    """Notes whether `eps` is the kernels'. Under `dynamic=True`, comparing floats in `forward` would compile twice."""
+    """Notes whether the fused ops take `eps`. Under `dynamic=True`, comparing floats in `forward` compiles twice."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "eps":
-            self.is_fusable: bool = value == NORM_EPS
+            self.has_kernel_eps: bool = value == NORM_EPS
+            self.is_fusable: bool = NORM_EPS <= value <= AMPLITUDE_EPS
 
     def forward(self, hidden: Tensor) -> Tensor:
         return layer_norm(hidden, self.weight, self.bias, self.eps)
@@ -54,7 +58,11 @@ def mlp_weights(mlp: nn.Module) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
     if not norm.is_fusable or gelu.approximate != "none" or first["bias"] is not None or last["bias"] is not None:
         return None
     scale, shift = affine["weight"], affine["bias"]
-    return None if scale is None or shift is None else (first["weight"], scale, shift, last["weight"])
+    if scale is None or shift is None:
+        return None
+    # The kernels have one eps. LayerNorm of h with another equals theirs of h √(NORM_EPS / eps).
+    hidden = first["weight"] if norm.has_kernel_eps else first["weight"] * (NORM_EPS / cast(float, norm.eps)) ** 0.5
+    return hidden, scale, shift, last["weight"]
 
 
 def map_weights(maps: Sequence[nn.Module], kinds: Sequence[type]) -> list[Tensor] | None:
@@ -93,9 +101,23 @@ class G2N2Layer(nn.Module):
         x'     = mlp_node(Σ_c pairs'_c x W_c)
 
     Submodules have the authors' names. If one is replaced or hooked, the layer calls them one by one, unfused.
+
+    Args:
+        keep_amplitude: make both LayerNorms divide by √(variance + 1), and fix the pairs' shift at zero. The usual
+            LayerNorm erases a signal's amplitude, and blows the smallest value on a far pair up to a neighbour's size.
+        lift: whether x reaches the pairs. Without it L5 is fixed at zero, so the pairs are filters of the graph alone.
     """
 
-    def __init__(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> None:
+    def __init__(
+        self,
+        node_in: int,
+        node_out: int,
+        pair_in: int,
+        pair_out: int,
+        *,
+        keep_amplitude: bool = False,
+        lift: bool = True,
+    ) -> None:
         super().__init__()
         check_widths(node_in=node_in, node_out=node_out, pair_in=pair_in, pair_out=pair_out)
         self.node_in, self.node_out, self.pair_in, self.pair_out = node_in, node_out, pair_in, pair_out
@@ -105,6 +127,18 @@ class G2N2Layer(nn.Module):
         self.mlp_edge = update_mlp(3 * pair_in + lifted, EXPANSION * pair_in, pair_out)
         self.mlp_node = update_mlp(node_in, EXPANSION * node_in, node_out)
         self.agg = Aggregation(pair_out, node_in, node_in)
+        self.keep_amplitude, self.lift = keep_amplitude, lift
+        self._apply_options()
+
+    def _apply_options(self) -> None:
+        if self.keep_amplitude:
+            norms: Any = self.mlp_edge[1], self.mlp_node[1]
+            for norm, gain in zip(norms, (AMPLITUDE_PAIR_GAIN, AMPLITUDE_NODE_GAIN), strict=True):
+                norm.eps = AMPLITUDE_EPS
+                nn.init.constant_(norm.weight, gain)
+            norms[0].bias.requires_grad_(False)
+        if not self.lift:
+            nn.init.zeros_(self.L5.weight).requires_grad_(False)
 
     @classmethod
     def from_published(cls, state_dict: Mapping[str, Tensor]) -> Self:
@@ -121,6 +155,7 @@ class G2N2Layer(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.LayerNorm | Aggregation):
                 module.reset_parameters()
+        self._apply_options()
 
     def forward(self, x: Tensor, pairs: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
         """The new x `[N, node_out]` and pairs `[P, pair_out]`, from x `[N, node_in]` and pairs `[P, pair_in]`."""
@@ -142,7 +177,14 @@ class G2N2Layer(nn.Module):
 
 
 class G2N2(PairModel):
-    """A stack of `G2N2Layer`, with GELU between layers and sum pooling by default. Arguments: see `PairModel`."""
+    """A stack of `G2N2Layer`, with GELU between layers and sum pooling by default.
+
+    Arguments: see `PairModel`, and `G2N2Layer` for `keep_amplitude` and `lift`.
+    """
+
+    def __init__(self, *arguments: Any, keep_amplitude: bool = False, lift: bool = True, **options: Any) -> None:
+        self._layer_options = {"keep_amplitude": keep_amplitude, "lift": lift}
+        super().__init__(*arguments, **options)
 
     def make_layer(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> nn.Module:
-        return G2N2Layer(node_in, node_out, pair_in, pair_out)
+        return G2N2Layer(node_in, node_out, pair_in, pair_out, **self._layer_options)

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from g2n2_ext.indexing import take_rows
 from g2n2_ext.layout import PairLayout, check_layout
+from g2n2_ext.nn.embedding import LabelEmbedding
 from g2n2_ext.nn.fusion import check_widths
+from g2n2_ext.nn.join import NORMS, Join
 from g2n2_ext.ops.activation import gelu
 from g2n2_ext.ops.pool import REDUCTIONS, node_pool, pair_pool
 from g2n2_ext.ops.structure import pair_diag, pair_distances, pair_transpose, to_pairs
@@ -27,6 +29,7 @@ class PairModel(nn.Module):
     Args:
         in_channels: the width of `x`. With 0, or with `x=None`, every node gets ones.
         hidden_channels: the width of each layer's node features, and by default of its pair features.
+        out_channels: the output's width. None gives embeddings of `hidden_channels`, by default with no head.
         edge_dim: the width of `edge_attr`, if there is one.
         level: the output has a row per "graph", "node", "edge" or "pair".
         reduce: "sum", "mean" or "max", for the levels "graph" and "node".
@@ -37,6 +40,12 @@ class PairModel(nn.Module):
         activation: apply GELU between layers.
         dropout: the rate, between layers and in the head.
         head_channels: the head's hidden widths; by default 4 and 2 times `hidden_channels`.
+        residual: add each layer's output, after the first's, to its input.
+        norm: normalise each layer's output over each row's channels ("layer"), over each graph's rows and channels
+            ("graph"), or not ("none"). By default "layer" with `residual`, and else "none".
+        node_kinds, edge_kinds: how many labels each column of an integer `x` or `edge_attr` has. The labels are then
+            embedded in `in_channels` or `edge_dim` channels.
+        symmetric: at the levels "edge" and "pair", give (i, j) and (j, i) the mean of their outputs.
     """
 
     updates_nodes = True  # layers map (x, pairs) to (x, pairs); else pairs to pairs, with x on the first diagonal
@@ -48,7 +57,7 @@ class PairModel(nn.Module):
         in_channels: int,
         hidden_channels: int,
         num_layers: int,
-        out_channels: int,
+        out_channels: int | None = None,
         edge_dim: int | None = None,
         level: str = "graph",
         reduce: str | None = None,
@@ -60,6 +69,11 @@ class PairModel(nn.Module):
         activation: bool | None = None,
         dropout: float = 0.0,
         head_channels: Sequence[int] | None = None,
+        residual: bool = False,
+        norm: str | None = None,
+        node_kinds: int | Sequence[int] | None = None,
+        edge_kinds: int | Sequence[int] | None = None,
+        symmetric: bool = False,
     ) -> None:
         super().__init__()
         self.in_channels, self.edge_dim, self.pair_dim = in_channels or 1, edge_dim or 0, pair_dim
@@ -67,14 +81,27 @@ class PairModel(nn.Module):
         self.distances, self.directed, self.dropout = distances, directed, dropout
         self.activation = self.default_activation if activation is None else activation
         pair_channels = hidden_channels if pair_channels is None else pair_channels
+        self.residual, self.symmetric = residual, symmetric
+        self.norm = ("layer" if residual else "none") if norm is None else norm
+        if out_channels is None:
+            out_channels, head_channels = hidden_channels, head_channels or ()
+        self.out_channels = out_channels
         head = [4 * hidden_channels, 2 * hidden_channels] if head_channels is None else list(head_channels)
         check_widths(in_channels=self.in_channels, hidden_channels=hidden_channels, pair_channels=pair_channels)
         check_widths(num_layers=num_layers, out_channels=out_channels, head_channels=min(head, default=1))
         if min(self.edge_dim, pair_dim) < 0 or not 0 <= dropout < 1:
             raise ValueError("edge_dim and pair_dim must not be negative, and dropout must lie in [0, 1)")
-        for name, value, choices in (("level", level, LEVELS), ("reduce", self.reduce, REDUCTIONS)):
+        for name, value, choices in (
+            ("level", level, LEVELS),
+            ("reduce", self.reduce, REDUCTIONS),
+            ("norm", self.norm, NORMS),
+        ):
             if value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if symmetric and level not in ("edge", "pair"):
+            raise ValueError(f"symmetric=True needs the level 'edge' or 'pair', not {level!r}")
+        if (node_kinds is not None and not in_channels) or (edge_kinds is not None and not edge_dim):
+            raise ValueError("node_kinds needs in_channels, and edge_kinds needs edge_dim, as its embedding's width")
 
         pair_in = 1 + (1 + self.edge_dim + pair_dim) * (1 + directed) + distances
         if self.updates_nodes:
@@ -96,6 +123,18 @@ class PairModel(nn.Module):
         self.head = nn.Sequential()
         for inputs, outputs in pairwise(head):
             self.head.extend([nn.GELU(), nn.Dropout(dropout), nn.Linear(inputs, outputs)])
+        self.joins = None
+        if residual or self.norm != "none":
+            parts = self.state_parts(hidden_channels, pair_channels)
+            self.joins = nn.ModuleList(
+                nn.ModuleList(Join(*part, self.norm, residual, depth, num_layers) for part in parts)
+                for depth in range(num_layers)
+            )
+        self.node_embedding = self.edge_embedding = None
+        if node_kinds is not None:
+            self.node_embedding = LabelEmbedding(node_kinds, self.in_channels, "x", "node_kinds")
+        if edge_kinds is not None:
+            self.edge_embedding = LabelEmbedding(edge_kinds, self.edge_dim, "edge_attr", "edge_kinds")
         self._reads_x = bool(in_channels)
         self._accept_edge_masks()
 
@@ -112,6 +151,10 @@ class PairModel(nn.Module):
 
     def make_layer(self, node_in: int, node_out: int, pair_in: int, pair_out: int) -> nn.Module:
         raise NotImplementedError
+
+    def state_parts(self, node_channels: int, pair_channels: int) -> list[tuple[int, bool]]:
+        """For each tensor that a layer gives, its width and whether it has a row per pair."""
+        return [(node_channels, False)] * self.updates_nodes + [(pair_channels, True)]
 
     def reset_parameters(self) -> None:
         for name, child in self.named_children():
@@ -137,11 +180,12 @@ class PairModel(nn.Module):
         Args:
             x: `[N, in_channels]`, or None for ones. Or else a PyG `Data` or `Batch`, from which the model takes the
                 attributes that it was built for, unless they are given too.
-            edge_index, edge_attr: `[2, E]` and `[E, edge_dim]`.
+            edge_index, edge_attr: `[2, E]` and `[E, edge_dim]`. With `node_kinds` or `edge_kinds`, `x` or `edge_attr`
+                holds integers, in one dimension or in a column for each count.
             batch: `[N]`, each node's graph. Without it or `layout`, the input is one graph.
             batch_size: the number of graphs, which `batch` does not show if the last ones are empty.
             pos, pair_attr: `[N, dimensions]` and `[P, pair_dim]`.
-            check: whether to test the edges. With `layout` and `check=False`, nothing waits for the device.
+            check: whether to test edges and labels. With `layout` and `check=False`, nothing waits for the device.
         """
         if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
             data, x = x, x.x if self._reads_x else None
@@ -158,6 +202,10 @@ class PairModel(nn.Module):
         if layout is None:
             layout = _find_layout(x if x is not None else pos, edge_index, batch, batch_size)
         dtype = self._feature_dtype()
+        if self.node_embedding is not None:
+            x = self.node_embedding(x if x is None else layout.mask_nodes(x), check)
+        if self.edge_embedding is not None:
+            edge_attr = self.edge_embedding(edge_attr, check)
         x = cast_features(x, dtype)  # FSDP casts a call's tensors, but not those inside a PyG batch
         pairs = to_pairs(edge_index, layout, edge_attr, dtype=dtype, check=check)
         if pairs.shape[1] - 2 != self.edge_dim:
@@ -201,6 +249,9 @@ class PairModel(nn.Module):
         rows = edge_rows if self.level == "edge" else None
         if self.level == "edge" and rows is None:
             raise ValueError("edge_rows is needed at level 'edge'")
+        if self.symmetric and rows is not None:  # an edge's reverse is a pair, even where it is no edge
+            source, target = layout.pair_nodes()[:, rows]
+            rows = torch.cat([rows, layout.diagonal[target] + (source - target)])
         node_parts, pair_part = [], pairs.new_zeros(())
         for readout, (x, pairs) in zip(self.pair_readouts, states, strict=True):
             pair_part = pair_part + readout(pairs if rows is None else take_rows(pairs, rows))
@@ -209,7 +260,10 @@ class PairModel(nn.Module):
             per_node, ends = self.readout(torch.cat(node_parts, 1)), layout.pair_nodes()
             source, target = ends if rows is None else ends[:, rows]
             pair_part = pair_part + take_rows(per_node, source) + take_rows(per_node, target)
-        return layout.mask_pairs(self.head(pair_part)) if rows is None else self.head(pair_part)
+        out = self.head(pair_part)
+        if rows is None:
+            return layout.mask_pairs((out + pair_transpose(out, layout)) / 2 if self.symmetric else out)
+        return out.unflatten(0, (2, rows.shape[0] // 2)).mean(0) if self.symmetric else out
 
     def states(
         self, x: Tensor | None, pairs: Tensor, layout: PairLayout, pos: Tensor | None = None
@@ -220,7 +274,7 @@ class PairModel(nn.Module):
         x = pairs.new_ones(layout.num_nodes, self.in_channels) if x is None else x
         layout.check_nodes("x", x, self.in_channels)
         if not x.is_floating_point():
-            raise TypeError(f"x must be floating point, not {x.dtype}; embed or one-hot encode labels")
+            raise TypeError(f"x must be floating point, not {x.dtype}; for labels, build the model with node_kinds=")
         if (pos is not None) != self.distances:
             raise ValueError("pos is missing, but distances=True" if pos is None else "pos needs distances=True")
         channels = [layout.mask_pairs(pairs)]
@@ -233,12 +287,23 @@ class PairModel(nn.Module):
         pairs = torch.cat(channels, 1) if len(channels) > 1 else channels[0]
         x = layout.mask_nodes(x) if self.updates_nodes else None
         yield x, pairs
+        state = [pairs] if x is None else [x, pairs]
         for depth, layer in enumerate(self.layers):
-            if depth:
-                x = None if x is None else self._between_layers(x, layout)
-                pairs = self._between_layers(pairs, layout)
-            x, pairs = (None, layer(pairs, layout)) if x is None else layer(x, pairs, layout)
-            yield x, pairs
+            inputs = [self._between_layers(part, layout) for part in state] if depth else state
+            state = state if self.residual else inputs  # only a residual model needs the last state again
+            outputs = layer(*inputs, layout)
+            state = self._next_state(depth, state, outputs if self.updates_nodes else [outputs], layout)
+            del inputs, outputs
+            yield state[0] if self.updates_nodes else None, state[-1]
+
+    def _next_state(
+        self, depth: int, last: Sequence[Tensor], new: Sequence[Tensor], layout: PairLayout
+    ) -> list[Tensor]:
+        """The tensors come in the order of `state_parts`."""
+        if self.joins is None:
+            return list(new)
+        joins: Any = self.joins[depth]
+        return [join(before, after, layout) for join, before, after in zip(joins, last, new, strict=True)]
 
     def _between_layers(self, features: Tensor, layout: PairLayout) -> Tensor:
         features = gelu(features, layout) if self.activation else features

@@ -11,18 +11,21 @@ from g2n2_ext.backends.contract import Kernels
 from g2n2_ext.layout import PairLayout
 from g2n2_ext.ops.checks import Shape, check_feature
 from g2n2_ext.ops.fused import FusedOp
+from g2n2_ext.ops.structure import check_direction, pair_transpose
 
 REDUCTIONS = ("sum", "mean", "max")
 
 
-def pair_pool(pairs: Tensor, layout: PairLayout, level: str = "graph", reduce: str = "sum") -> Tensor:
+def pair_pool(pairs: Tensor, layout: PairLayout, level: str = "graph", reduce: str = "sum", by: str = "row") -> Tensor:
     """The diagonal and the other entries of `[P, C]`, reduced apart and joined.
 
-    Gives `[B, 2C]` at level "graph", and `[N, 2C]`, a row per matrix row, at level "node". Pooling nothing gives 0.
+    Gives `[B, 2C]` at level "graph", and `[N, 2C]` at level "node", where `by` says whether node i gets the matrix's
+    "row" i or its "column" i. Pooling nothing gives 0.
     """
     if level not in ("graph", "node"):
         raise ValueError(f"level must be 'graph' or 'node', not {level!r}")
-    per_node = PAIR_POOL(layout, pairs, reduce)
+    check_direction(by)
+    per_node = PAIR_POOL(layout, pair_transpose(pairs, layout) if by == "column" and level == "node" else pairs, reduce)
     return per_node if level == "node" else node_pool(per_node, layout, reduce)
 
 

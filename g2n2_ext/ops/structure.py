@@ -53,6 +53,26 @@ def pair_diag(x: Tensor, layout: PairLayout) -> Tensor:
     return pairs.index_add_(0, layout.diagonal, layout.mask_nodes(x))
 
 
+def spread_nodes(x: Tensor, layout: PairLayout, by: str = "row") -> Tensor:
+    """Node features `[N, D]` on all pairs, `[P, D]`: out[i,j] is x[i] by "row", and x[j] by "column"."""
+    check_layout(layout)
+    layout.check_nodes("x", x)
+    check_direction(by)
+    return layout.mask_pairs(take_rows(x, layout.source.long() if by == "row" else layout.pair_nodes()[1]))
+
+
+def spread_graphs(values: Tensor, layout: PairLayout) -> Tensor:
+    """Each graph's row of `values`, `[B, D]`, on all its pairs, `[P, D]`."""
+    check_layout(layout)
+    layout.check_graphs("values", values)
+    return spread_nodes(layout.mask_nodes(take_rows(values, layout.batch)), layout)
+
+
+def check_direction(by: str) -> None:
+    if by not in ("row", "column"):
+        raise ValueError(f"by must be 'row' or 'column', not {by!r}")
+
+
 def pair_transpose(pairs: Tensor, layout: PairLayout) -> Tensor:
     """out[i,j,c] = pairs[j,i,c] in each graph, `[P, C]`."""
     check_layout(layout)

@@ -16,7 +16,7 @@ from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.checkpoint_file import load_checkpoint, save_checkpoint
 from g2n2_ext.train.settings import Settings
 
-FORMAT, VERSION = "g2n2 train", 2
+FORMAT, VERSION = "g2n2 train", 3
 MODEL = "model.pt"  # a checkpoint's name in a run's folder
 WRITING_SHARE = 0.05  # of the run's time, at most
 
@@ -41,6 +41,8 @@ def build_model(settings: Settings, encoding: Encoding) -> PairModel:
             distances=encoding.distances,
             directed=encoding.directed,
             head_channels=settings.head,
+            residual=settings.residual,
+            norm=settings.norm,
         )
 
 

@@ -15,6 +15,7 @@ from g2n2_ext.train.settings import Settings
 _FLOAT = 4  # bytes
 _FUSED_SYMBOLS = 8  # of M ⊙ M, M M and diag(Vc)
 _FLOATS_A_SYMBOL = 5  # of any further rule, for each channel
+_FLOATS_A_JOIN = 3  # for each channel, to normalise a layer's output and add it
 _TRAINING_COPIES = 13  # of a weight: the model, its average, gradients, Adam's two, and a checkpoint's four twice
 
 
@@ -33,6 +34,8 @@ def bytes_a_pair(settings: Settings, encoding: Encoding, training: bool) -> int:
             (9 * matrices + further_terms) * sum(widths) if training else (6 * matrices + further_terms) * max(widths)
         )
         floats += kept + (4 if training else 1) * matrices * width
+    if settings.residual or settings.norm not in (None, "none"):
+        floats += _FLOATS_A_JOIN * matrices * width * (settings.layers if training else 1)
     return _FLOAT * floats
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 MODELS = ("g2n2", "ppgn", "grammar")
 REDUCTIONS = ("sum", "mean", "max")
+NORMS = ("none", "layer", "graph")
 MAX_WIDTH, MAX_HEAD_WIDTH, MAX_LAYERS = 1024, 16_384, 64  # a G²N² layer has width³ weights
 
 
@@ -18,6 +19,8 @@ class Settings:
     pair_width: int | None = None  # the same as `width` if None
     head: tuple[int, ...] = (256, 128)
     reduce: str | None = None  # None leaves it to `for_task`
+    residual: bool = False
+    norm: str | None = None  # None leaves it to the model
     epochs: int = 30
     batch_size: int = 32
     max_pairs: int = 2**19
@@ -30,7 +33,7 @@ class Settings:
     targets: tuple[str, ...] = ()  # of a regression; all of them if empty
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("reduce", REDUCTIONS)):
+        for name, choices in (("model", MODELS), ("reduce", REDUCTIONS), ("norm", NORMS)):
             if getattr(self, name) not in (*choices, None):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if (self.model == "grammar") != (self.grammar is not None):

@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
-import torch
 
-from g2n2_ext import PairLayout
-from g2n2_ext.nn import G2N2Layer
 from tests.graph_sets import random_graphs, write_tu
 
 
@@ -70,12 +67,6 @@ def test_the_frequency_response_of_a_known_filter(script):
     output = grid.signals[0] @ grid.operator(5 - 4 * grid.spectrum[0]) + 7
     found = pictures.frequency_response(grid, grid.signals[0], output)
     np.testing.assert_allclose(found, 5 - 4 * pictures.FREQUENCIES, atol=1e-6)
-
-
-def test_the_filter_layer_is_a_g2n2_layer_with_another_eps(script):
-    layer, layout = script("spectral.models").LocalLayer(2, 3, 4, 5).double(), PairLayout.from_sizes([4, 3])
-    state = torch.randn(7, 2).double(), torch.randn(25, 4).double(), layout
-    torch.testing.assert_close(layer(*state), G2N2Layer.forward(layer, *state))
 
 
 def test_the_published_file_is_read_in_its_own_order(script, data_folder):

@@ -1,6 +1,7 @@
 """The table's networks. Each maps a batch of one grid to `[n, 1]`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -8,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from g2n2_ext import PairLayout, pair_update
-from g2n2_ext.backends.contract import NORM_EPS
 from g2n2_ext.data.resident import Batch
-from g2n2_ext.nn import G2N2, PPGN, G2N2Layer
+from g2n2_ext.nn import G2N2, PPGN
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.evaluation import batch_outputs
 from g2n2_ext.train.settings import Settings
@@ -19,45 +18,13 @@ from spectral.signals import Grid
 
 
 class PairNetwork(nn.Module):
-    def __init__(self, kind: type[PairModel], grid: Grid, settings: Settings) -> None:
+    def __init__(self, kind: Callable[..., PairModel], grid: Grid, settings: Settings) -> None:
         super().__init__()
         shape = {"pair_channels": settings.pair_width, "head_channels": settings.head, "activation": False}
         self.model = kind(1, settings.width, settings.layers, 1, level="node", reduce=settings.reduce, **shape)
 
     def forward(self, batch: Batch) -> Tensor:
         return batch_outputs(self.model, batch)
-
-
-class LocalLayer(G2N2Layer):
-    """A G²N² layer that can be a linear, local filter.
-
-    With the usual eps, LayerNorm erases a signal's amplitude, and blows the smallest value on a far pair up to the
-    size of a neighbour's. So eps is 1 here, and the two weights that would reach far pairs or make the filter depend on
-    the signal stay at zero: the pair MLP's shift, and the lift of x to the diagonal.
-    """
-
-    def __init__(self, *widths: int) -> None:
-        super().__init__(*widths)
-        pair_norm, node_norm = self.mlp_edge[1], self.mlp_node[1]
-        pair_norm.eps = node_norm.eps = 1.0
-        for norm, gain in ((pair_norm, 3), (node_norm, 4)):  # or features would fade from layer to layer
-            nn.init.constant_(norm.weight, gain)
-        for fixed in (pair_norm.bias, self.L5.weight):
-            nn.init.zeros_(fixed).requires_grad_(False)
-
-    def forward(self, x: Tensor, pairs: Tensor, layout: PairLayout) -> tuple[Tensor, Tensor]:
-        first, norm, _, last = self.mlp_edge
-        hidden = first.weight * (NORM_EPS / norm.eps) ** 0.5  # scaling LayerNorm's input is a change of its eps
-        terms = {"hadamard": (self.L1.weight, self.L2.weight), "product": (self.L3.weight, self.L4.weight)}
-        pairs = pair_update(
-            pairs, layout, hidden, norm.weight, norm.bias, last.weight, **terms, x=x, lift=self.L5.weight
-        )
-        return self.mlp_node(self.agg(pairs, x, layout)), pairs
-
-
-class LocalG2N2(G2N2):
-    def make_layer(self, *widths: int) -> nn.Module:
-        return LocalLayer(*widths)
 
 
 class ChebNet(nn.Module):
@@ -117,7 +84,7 @@ def _settings(**changes: object) -> Settings:
     return Settings(**{"batch_size": 1, "epochs": 250, "decay": 0.6, "patience": 1, "head": ()} | changes)
 
 
-def _pair_network(kind: type[PairModel]) -> Callable[[Grid, Settings], nn.Module]:
+def _pair_network(kind: Callable[..., PairModel]) -> Callable[[Grid, Settings], nn.Module]:
     return lambda grid, settings: PairNetwork(kind, grid, settings)
 
 
@@ -133,7 +100,7 @@ RECIPES = {
     ),
     "g2n2": Recipe(
         "G²N²",
-        _pair_network(LocalG2N2),
+        _pair_network(functools.partial(G2N2, keep_amplitude=True, lift=False)),
         _settings(layers=4, width=2, pair_width=4, reduce="mean", learning_rate=1e-2),
         _G2N2_PUBLISHED,
     ),
