@@ -1,6 +1,6 @@
 """The Edge Transformer's attention and Boltz's triangle modules, as they are called on `[B, n, n, C]`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,27 @@ class EdgeAttention(nn.EdgeAttention):
         pairs = layout.from_dense(query, channels_last=True)
         others = [pairs if dense is query else layout.from_dense(dense, channels_last=True) for dense in (key, value)]
         return layout.to_dense(self._attend(pairs, others[0], others[1], layout), channels_last=True, size=size)
+
+
+class FastEdgeAttention(EdgeAttention):
+    """The same under the names of the authors' compiled variant, which their layers use."""
+
+    _NAMES = ("qlin", "klin", "v1lin", "v2lin", "olin")
+
+    def __init__(self, embed_dim: int, num_heads: int, dropout: float) -> None:
+        super().__init__(embed_dim, num_heads, dropout)
+        (linears,) = self.children()
+        del self.linears
+        for name, linear in zip(self._NAMES, linears.children(), strict=True):
+            self.add_module(name, linear)
+
+    @property
+    def linears(self) -> list[Any]:  # type: ignore[override]
+        return [getattr(self, name) for name in self._NAMES]
+
+    def reset_parameters(self) -> None:
+        for linear in self.linears:
+            linear.reset_parameters()
 
 
 class _DenseTriangle(nn.TriangleMultiplication):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from g2n2_ext.dropin import dense
 from g2n2_ext.dropin.g2n2 import G2N2Layer
 from g2n2_ext.dropin.ppgn import RegularBlock
 from g2n2_ext.layout import PairLayout
@@ -16,6 +17,7 @@ class KnownLayer(NamedTuple):
     marks: tuple[str, ...]  # names of parameters, which make a module a candidate
     build: Callable[[Any], nn.Module]  # a drop-in of the candidate's shape, with any weights
     example: Callable[[Any], tuple[Any, ...]]  # small arguments for the drop-in, on the CPU
+    attributes: tuple[str, ...] = ()  # a candidate also has these, where the parameters' names are common ones
 
 
 def _g2n2_example(layer: G2N2Layer) -> tuple[Any, ...]:
@@ -24,6 +26,30 @@ def _g2n2_example(layer: G2N2Layer) -> tuple[Any, ...]:
     edge_index, node_index = torch.cat([first[ends[:1]], ends]), torch.stack([first, torch.arange(layout.num_nodes)])
     x, pairs = torch.randn(layout.num_nodes, layer.node_in), torch.randn(layout.num_pairs, layer.pair_in)
     return x, edge_index, node_index, pairs, layout.batch, layout.batch[ends[0]], layout.sizes
+
+
+def _attention(kind: type[dense.EdgeAttention], marks: tuple[str, ...]) -> KnownLayer:
+    def build(module: Any) -> nn.Module:
+        width = module.get_parameter(marks[0]).shape[1]
+        return kind(width, width // module.d_k, float(getattr(module.dropout, "p", module.dropout)))
+
+    def example(layer: dense.EdgeAttention) -> tuple[Any, ...]:
+        # No padding, because the published layer leaves arbitrary values there. The mask still shows its polarity.
+        query, key, value = torch.randn(3, 2, 4, 4, layer.channels)
+        return query, key, value, torch.zeros(2, 4, 4, 4, dtype=torch.bool)
+
+    return KnownLayer(f"the Edge Transformer's {kind.__name__}", marks, build, example, ("d_k", "dropout"))
+
+
+def _triangle(kind: Callable[[int], nn.Module]) -> KnownLayer:
+    """Both directions have the same parameters, so only the trial tells them apart."""
+
+    def example(layer: Any) -> tuple[Any, ...]:
+        nodes = (torch.arange(4) < torch.tensor([[4], [3]])).float()
+        return torch.randn(2, 4, 4, layer.channels), nodes[:, :, None] * nodes[:, None]
+
+    marks = ("norm_in.weight", "p_in.weight", "g_in.weight", "p_out.weight", "g_out.weight")
+    return KnownLayer("Boltz's triangle multiplication", marks, lambda module: kind(len(module.p_out.weight)), example)
 
 
 KNOWN_LAYERS = (
@@ -39,4 +65,8 @@ KNOWN_LAYERS = (
         lambda module: RegularBlock.from_published(module.state_dict()),
         lambda block: (torch.randn(2, block.pair_in, 4, 4),),
     ),
+    _attention(dense.EdgeAttention, tuple(f"linears.{place}.weight" for place in range(5))),
+    _attention(dense.FastEdgeAttention, ("qlin.weight", "klin.weight", "v1lin.weight", "v2lin.weight", "olin.weight")),
+    _triangle(dense.TriangleMultiplicationOutgoing),
+    _triangle(dense.TriangleMultiplicationIncoming),
 )

@@ -62,7 +62,11 @@ def _candidates(module: nn.Module) -> list[KnownLayer]:
     if any(kind.__module__.startswith("g2n2_ext.") for kind in type(module).__mro__):
         return []
     names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    return [layer for layer in KNOWN_LAYERS if names.issuperset(layer.marks)]
+    return [
+        layer
+        for layer in KNOWN_LAYERS
+        if names.issuperset(layer.marks) and all(hasattr(module, name) for name in layer.attributes)
+    ]
 
 
 def _drop_in(module: nn.Module, candidates: list[KnownLayer]) -> nn.Module:
@@ -109,7 +113,8 @@ def _agree(module: nn.Module, drop_in: nn.Module, example: tuple[Any, ...], devi
     # Dropout would make the two differ. Where the drop-in has none, that is a real difference.
     training = not getattr(drop_in, "dropout", 0)
     arguments = [value.to(device) if isinstance(value, Tensor) else value for value in example]
-    expected, found = (_tensors(layer.train(training)(*copy.deepcopy(arguments))) for layer in (theirs, ours))
+    with torch.compiler.set_stance("force_eager"):  # a published `forward` may be decorated with `torch.compile`
+        expected, found = (_tensors(layer.train(training)(*copy.deepcopy(arguments))) for layer in (theirs, ours))
     return [tensor.shape for tensor in expected] == [tensor.shape for tensor in found] and all(
         (mine - right).abs().max() <= TRIAL_TOLERANCE * right.abs().max()
         for mine, right in zip(found, expected, strict=True)

@@ -64,7 +64,7 @@ class TriangleMultiplication(nn.Module):
         for name, kind, parameters in zip(_NAMES, _KINDS, found, strict=True):
             if kind is nn.Linear and parameters["bias"] is None:
                 tensors.append(parameters["weight"])
-            elif kind is _LayerNorm and parameters["bias"] is not None and parts[name].is_fusable:
+            elif kind is _LayerNorm and parameters["bias"] is not None and parts[name].has_kernel_eps:
                 tensors += parameters["weight"], parameters["bias"]
             else:
                 return None

@@ -6,6 +6,7 @@ from torch import nn
 
 from g2n2_ext import PairLayout, dropin
 from tests.dropin import published
+from tests.dropin.test_dense import INCOMING, OUTGOING, EdgeAttention, Triangle
 
 SIZES = [5, 2, 4]
 NODES = torch.arange(6) < torch.tensor(SIZES)[:, None]
@@ -24,7 +25,36 @@ def run_g2n2(layers, dense):
     return torch.cat([x.flatten(), pairs.flatten()])
 
 
+def run_attention(layers, dense):
+    for layer in layers:
+        dense = dense + layer(dense, dense, dense, ~(PAIRS[:, :, :, None] & PAIRS[:, None]))
+    return dense[PAIRS]
+
+
+def run_triangles(layers, dense):
+    for layer in layers:
+        dense = dense + layer(dense, PAIRS.double(), use_kernels=False)
+    return dense
+
+
+class FastEdgeAttention(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.num_heads, self.d_k, self.dropout = heads, width // heads, nn.Dropout(0)
+        self.qlin, self.klin, self.v1lin, self.v2lin, self.olin = (nn.Linear(width, width, False) for _ in range(5))
+
+    linears = property(lambda self: [self.qlin, self.klin, self.v1lin, self.v2lin, self.olin])
+    forward = EdgeAttention.forward
+
+
+def with_eps(triangle):
+    triangle.norm_out.eps = 1e-3
+    return triangle
+
+
 SHAPES = {
+    "attention": (lambda: [EdgeAttention(8, 2, 0.2), FastEdgeAttention(8, 4)], run_attention),
+    "triangles": (lambda: [Triangle(8, OUTGOING), with_eps(Triangle(8, INCOMING))], run_triangles),
     "ppgn": (lambda: [published.RegularBlock(8, 5), published.RegularBlock(5, 3, depth=3)], run_ppgn),
     "g2n2": (lambda: [published.G2N2Layer(8, 5, 8, 7), published.G2N2Layer(5, 3, 7, 2, eps=1e-3)], run_g2n2),
 }
@@ -50,6 +80,14 @@ def test_a_patched_model_keeps_its_parameters_and_its_numbers(shape, capsys):
         out = run(each.blocks, dense)
         results.append([out, *torch.autograd.grad(out.sin().sum(), [dense, *map(each.get_parameter, parameters)])])
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+
+
+def test_zero_weights_do_not_hide_a_triangles_direction_and_dropout_is_kept():
+    model = nn.Sequential(Triangle(8, INCOMING), Triangle(8, OUTGOING), EdgeAttention(8, 2, 0.25))
+    nn.init.zeros_(model[0].p_out.weight)
+    kinds = ["TriangleMultiplicationIncoming", "TriangleMultiplicationOutgoing", "EdgeAttention"]
+    assert list(dropin.patch(model).values()) == kinds
+    assert model[2].dropout == 0.25 and model[2].training and not model[0].p_out.weight.any()
 
 
 def test_a_shared_layer_stays_shared_and_keeps_its_attributes():

@@ -9,10 +9,12 @@ from torch_geometric.data import Batch, Data
 
 from g2n2_ext import PairLayout, pair_transpose, to_pairs
 from g2n2_ext.grammar import GrammarModel
-from g2n2_ext.nn import G2N2, PPGN, G2N2Layer
+from g2n2_ext.nn import G2N2, PPGN, EdgeTransformer, G2N2Layer
 from tests.nn.test_models import edges_of, random_graph
 
-models = pytest.mark.parametrize("kind", [G2N2, PPGN, partial(GrammarModel, "g2n2"), partial(GrammarModel, "gnnml1")])
+models = pytest.mark.parametrize(
+    "kind", [G2N2, PPGN, EdgeTransformer, partial(GrammarModel, "g2n2"), partial(GrammarModel, "gnnml1")]
+)
 
 
 def gradient_norm(model, *inputs):
