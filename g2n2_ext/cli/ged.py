@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,7 +33,7 @@ from g2n2_ext.cli.graph_input import (
     read_arguments,
 )
 from g2n2_ext.files import claim_output, save_figure
-from g2n2_ext.text import printable
+from g2n2_ext.text import one_line, printable
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -299,6 +301,7 @@ def _exact_search(
 def _learned_search(
     context: typer.Context, query: Path, collection: list[Path], k: int, radius: float | None, model: Path
 ) -> tuple["Collection", "Collection", Answerer]:
+    from g2n2_ext.data.labels import UnseenLabelWarning
     from g2n2_ext.devices import choose_device
     from g2n2_ext.ged import GraphIndex, edit_distance
     from g2n2_ext.train.gnome import load_model
@@ -308,7 +311,12 @@ def _learned_search(
     where = choose_device(context.params["device"])
     learned = load_model(model).to(where)
     labels = learned.nodes.key, learned.edges.key
-    queries, library = (_read(context, sources, learned.nodes, learned.edges) for sources in ([query], collection))
+    with warnings.catch_warnings(record=True, action="always", category=UnseenLabelWarning) as unseen:
+        queries, library = (_read(context, sources, learned.nodes, learned.edges) for sources in ([query], collection))
+    for note in dict.fromkeys(str(warning.message) for warning in unseen):
+        print(f"note: {one_line(note)}", file=sys.stderr)
+    # The index would say the same again, without the files' names.
+    context.with_resource(warnings.catch_warnings(action="ignore", category=UnseenLabelWarning))
     names, graphs = queries.names + library.names, queries.graphs + library.graphs
     for name, graph in zip(names, graphs, strict=True):
         if graph.is_directed():

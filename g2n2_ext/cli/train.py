@@ -6,9 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from g2n2_ext.train.settings import Settings
+from g2n2_ext.train.settings import TABLE_SETTINGS, Settings
 
-DATA_HELP = "A zip or folder in TU format, a TU name such as MUTAG, 'qm9', an .npz of molecules, or 'cycles'."
+DATA_HELP = (
+    "A CSV, TSV or SDF file of molecules, a zip or folder in TU format, a TU name such as MUTAG, 'qm9', "
+    "an .npz of molecules, or 'cycles'."
+)
+SMILES_HELP = "A table's column of SMILES."
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]
 RootOption = Annotated[
     Path | None, typer.Option(help="Where named data sets are kept, as ROOT/NAME/raw.", show_default="~/.cache/g2n2")
@@ -30,6 +34,10 @@ def train(
     device: DeviceOption = None,
     data_root: RootOption = None,
     target: Annotated[list[str] | None, typer.Option(help="Learn only this target. Can be repeated.")] = None,
+    smiles: Annotated[str | None, _option(SMILES_HELP, "Tables", show_default="found by name")] = None,
+    task: Annotated[str | None, _option("regression, binary or classes.", "Tables", show_default="inferred")] = None,
+    split: Annotated[str | None, _option("random or scaffold.", "Tables", show_default="a column, or random")] = None,
+    split_column: Annotated[str | None, _option("The column that says train, valid or test.", "Tables")] = None,
     model: Annotated[str, _option("g2n2 or ppgn.", "Model")] = Settings.model,
     grammar: Annotated[str | None, _option("A grammar's file or preset name, in place of --model.", "Model")] = None,
     layers: Annotated[int, _option("Number of layers.", "Model")] = Settings.layers,
@@ -57,22 +65,30 @@ def train(
     settings = Settings(**given)
 
     from g2n2_ext.cli.progress import TrainingProgress, plain_console
+    from g2n2_ext.data.table import is_table, table_name
     from g2n2_ext.train.checkpoint import Checkpoint
-    from g2n2_ext.train.folder import REPLACEMENT, earlier_checkpoints, fresh_folder, latest_folder
+    from g2n2_ext.train.folder import fresh_folder, latest_folder, resumed_checkpoint
     from g2n2_ext.train.ranks import join_ranks
     from g2n2_ext.train.run import train_run
-    from g2n2_ext.train.sources import load_graphs
+    from g2n2_ext.train.sources import load_graphs, load_table
 
+    if not is_table(data) and (misplaced := [name for name in TABLE_SETTINGS if name in given]):
+        raise ValueError(f"--{misplaced[0].replace('_', '-')} is for a CSV, TSV or SDF file of molecules")
     with join_ranks(device) as ranks:
-        with ranks.leader_first():
-            graphs = load_graphs(data, data_root)
-        named = out or ranks.agree(latest_folder(graphs.name) if resume else None)
-        folder = named or ranks.decide(lambda: context.with_resource(fresh_folder(graphs.name)))
+        with ranks.leader_first():  # a table is read later, with the settings of the run that is resumed
+            graphs = None if is_table(data) else load_graphs(data, data_root)
+        name = table_name(Path(data)) if graphs is None else graphs.name
+        named = out or ranks.agree(latest_folder(name) if resume else None)
+        folder = named or ranks.decide(lambda: context.with_resource(fresh_folder(name)))
         progress = TrainingProgress(plain_console(quiet=not ranks.leads))
-        if resume and (checkpoints := earlier_checkpoints(folder / REPLACEMENT if overwrite else folder)):
-            settings = dataclasses.replace(Checkpoint.load(checkpoints[0]).settings, **given)
+        if resume and (earlier := resumed_checkpoint(folder, overwrite)):
+            settings = dataclasses.replace(Checkpoint.load(earlier).settings, **given)
         elif resume and not overwrite:
             progress.console.print(f"{folder} has no checkpoint yet, so the run starts at epoch 1")
+        if graphs is None:
+            table = load_table(Path(data), settings, progress.console)
+            progress.read_table(table)
+            graphs = table.graphs
         with progress.watching(folder, overwrite):
             metrics = train_run(
                 graphs,

@@ -1,29 +1,38 @@
 """From a data set's labels and attributes to a model's numbers, and back. A checkpoint keeps this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from g2n2_ext.data.graphs import Graphs
+from g2n2_ext.data.molecules import describe_label
 
 MAX_LABEL_KINDS = 1024  # each is an input channel, and the first layer's weights grow with their square
 
 
 @dataclass(frozen=True)
 class Features:
-    """Labels become one-hot channels, and attributes are standardised."""
+    """Labels become one-hot channels, which are all zero for an unknown one. Attributes are standardised."""
 
     vocabularies: list[list[int]]  # the sorted values of each column of labels
     mean: list[float]  # of each column of attributes
     scale: list[float]
 
     @classmethod
-    def fit(cls, unit: str, labels: Tensor | None, attributes: Tensor | None, training: Tensor) -> Self:
-        """Vocabularies come from all rows, and scales from those where `training` is true."""
+    def fit(
+        cls, unit: str, labels: Tensor | None, attributes: Tensor | None, training: Tensor, origin: str = "files"
+    ) -> Self:
+        """Scales come from the rows where `training` is true.
+
+        So do vocabularies, except for files, whose labels are a data set's fixed list. PyG's sets hold one-hot labels
+        as real numbers, and standardising a rare one would make it huge, so their columns of 0 and 1 stay as they are.
+        """
+        if labels is not None and origin != "files" and training.any():
+            labels = labels[training]
         vocabularies = [] if labels is None else [column.unique().tolist() for column in labels.T]
         if (kinds := sum(map(len, vocabularies))) > MAX_LABEL_KINDS:
             raise ValueError(
@@ -33,8 +42,22 @@ class Features:
         if attributes is None:
             return cls(vocabularies, [], [])
         seen = attributes[training].double() if training.any() else attributes.new_zeros(1, attributes.shape[1])
-        constant = (seen == seen[0]).all(0)
-        return cls(vocabularies, seen.mean(0).tolist(), seen.std(0, correction=0).masked_fill(constant, 1).tolist())
+        constant, is_flag = (seen == seen[0]).all(0), ((seen == 0) | (seen == 1)).all(0) & (origin == "pyg")
+        mean, scale = seen.mean(0).masked_fill(is_flag, 0), seen.std(0, correction=0).masked_fill(constant | is_flag, 1)
+        return cls(vocabularies, mean.tolist(), scale.tolist())
+
+    @classmethod
+    def fit_targets(cls, graphs: Graphs, names: list[str], training: Tensor) -> Self:
+        """Each target is scaled by the training graphs that have it. Binary ones stay as they are."""
+        mean: list[float] = []
+        scale: list[float] = []
+        for name in names:
+            values = graphs.targets[name][:, None]
+            if not (known := training & ~values[:, 0].isnan()).any():
+                raise ValueError(f"no training graph of {graphs.name} has a value of {name}")
+            one = cls([], [0.0], [1.0]) if graphs.binary else cls.fit("graph", None, values, known)
+            mean, scale = mean + one.mean, scale + one.scale
+        return cls([], mean, scale)
 
     @property
     def width(self) -> int:
@@ -48,11 +71,22 @@ class Features:
         if self.vocabularies:
             labels = _require(f"{unit} labels", labels, len(self.vocabularies))
             for column, vocabulary in zip(labels.T, self.vocabularies, strict=True):
-                channels.append(torch.eye(len(vocabulary))[_look_up(f"{unit} label", column, vocabulary)])
+                channels.append((column[:, None] == torch.tensor(vocabulary)).float())
         if self.mean:
             attributes = _require(f"{unit} attributes", attributes, len(self.mean))
             channels.append(((attributes - _doubles(self.mean)) / _doubles(self.scale)).float())
         return torch.cat(channels, 1)
+
+    def unknown(self, labels: Tensor | None, owners: Tensor) -> list[list[int]]:
+        """`[graph, column, label]` for each label outside the vocabularies. `owners` holds each row's graph."""
+        found = []
+        for column, vocabulary in enumerate(self.vocabularies if labels is not None else ()):
+            values = cast(Tensor, labels)[:, column]
+            if (outside := ~torch.isin(values, torch.tensor(vocabulary))).any():
+                found += (
+                    torch.stack([owners, torch.full_like(owners, column), values], 1)[outside].unique(dim=0).tolist()
+                )
+        return found
 
     def restore(self, standardised: Tensor) -> Tensor:
         """Attributes in their own units again, as float64."""
@@ -73,6 +107,10 @@ class Encoding:
     classes: list[int]  # empty in a regression
     target_names: list[str]  # empty in a classification
     targets: Features
+    binary: bool = False  # the fields from here on are those of `Graphs`
+    class_column: str = "class"
+    class_names: list[str] = field(default_factory=list)  # in the order of `classes`
+    origin: str = "files"
 
     @classmethod
     def fit(cls, graphs: Graphs, train: np.ndarray, targets: Sequence[str] = ()) -> Self:
@@ -83,20 +121,27 @@ class Encoding:
         if len(classes) == 1:
             raise ValueError(f"every graph of {graphs.name} has the class {classes[0]}, so there is nothing to learn")
         available = [] if classes else list(graphs.targets)
-        names = list(dict.fromkeys(targets)) or available
+        # The reader of a table has already chosen its columns.
+        names = available if graphs.origin == "smiles" else list(dict.fromkeys(targets)) or available
         if unknown := [name for name in names if name not in available]:
             remedy = f"choose from {', '.join(available)}" if available else "it is a classification task"
             raise ValueError(f"{graphs.name} has no target {unknown[0]!r}: {remedy}")
         training = torch.zeros(len(graphs), dtype=torch.bool).index_fill(0, torch.from_numpy(train), True)
         of_nodes = training[graphs.batch]
         return cls(
-            Features.fit("node", graphs.node_labels, graphs.node_attributes, of_nodes),
-            Features.fit("edge", graphs.edge_labels, graphs.edge_attributes, of_nodes[graphs.edge_index[0]]),
+            Features.fit("node", graphs.node_labels, graphs.node_attributes, of_nodes, graphs.origin),
+            Features.fit(
+                "edge", graphs.edge_labels, graphs.edge_attributes, of_nodes[graphs.edge_index[0]], graphs.origin
+            ),
             graphs.positions is not None,
             _is_directed(graphs.edge_index, graphs.edge_labels, graphs.edge_attributes),
             classes,
             names,
-            Features.fit("graph", None, _target_table(graphs, names), training),
+            Features.fit_targets(graphs, names, training),
+            graphs.binary,
+            graphs.class_column,
+            [graphs.class_names[label] for label in classes] if graphs.class_names else [],
+            graphs.origin,
         )
 
     @classmethod
@@ -115,7 +160,25 @@ class Encoding:
 
     @property
     def metric(self) -> str:
-        return "accuracy" if self.classes else "mae"
+        return "accuracy" if self.classes else "roc_auc" if self.binary else "mae"
+
+    @property
+    def class_labels(self) -> list[str]:
+        """The classes as the data set spells them."""
+        return self.class_names or list(map(str, self.classes))
+
+    def unseen_labels(self, graphs: Graphs) -> dict[int, list[str]]:
+        """For each graph with labels that the model does not know, those labels in words."""
+        batch = graphs.batch
+        found: dict[int, list[str]] = {}
+        for unit, features, labels, owners in (
+            ("node", self.nodes, graphs.node_labels, batch),
+            ("edge", self.edges, graphs.edge_labels, batch[graphs.edge_index[0]]),
+        ):
+            for graph, column, label in features.unknown(labels, owners):
+                words = describe_label(unit, column, label) if self.origin == "smiles" else f"{unit} label {label}"
+                found.setdefault(graph, []).append(words)
+        return found
 
     def node_features(self, graphs: Graphs) -> Tensor:
         """`[N, node_channels]`; ones where nodes have no features."""
@@ -150,8 +213,9 @@ class Encoding:
 
     def describe_task(self) -> str:
         if self.classes:
-            return f"classification by graph label ({', '.join(map(str, self.classes))})"
-        return f"regression of {', '.join(self.target_names)}"
+            column = "graph label" if self.origin == "files" else self.class_column
+            return f"classification by {column} ({', '.join(self.class_labels)})"
+        return f"{'binary classification' if self.binary else 'regression'} of {', '.join(self.target_names)}"
 
 
 def _doubles(values: list[float]) -> Tensor:

@@ -25,7 +25,12 @@ class Graphs:
     edge_attributes: Tensor | None = None  # [E, columns]
     positions: Tensor | None = None  # [N, 3]
     classes: Tensor | None = None  # [G]
-    targets: dict[str, Tensor] = field(default_factory=dict)  # regression targets by name, each [G]
+    targets: dict[str, Tensor] = field(default_factory=dict)  # by name, each [G], with NaN where one is missing
+    binary: bool = False  # whether the targets are 0 or 1, and so are no regression
+    class_column: str = "class"
+    class_names: tuple[str, ...] = ()  # by class, if the classes were words
+    parts: Tensor | None = None  # [G], a given split: 0 to train, 1 to validate and 2 to test on
+    origin: str = "files"  # or "smiles" or "pyg"; it decides what the columns of labels mean
 
     def __post_init__(self) -> None:
         if not len(self) or self.sizes.min() < 0:
@@ -39,7 +44,8 @@ class Graphs:
         for what, unit, tensor in self._tables():
             if len(tensor) != counts[unit]:
                 raise ValueError(f"{self.name} has {counts[unit]:,} {unit}s, but {len(tensor):,} rows of {what}")
-            if not tensor.float().isfinite().all():
+            may_lack = tensor is self.targets.get(what)
+            if not (tensor.float().isfinite() | (tensor.isnan() & may_lack)).all():
                 raise ValueError(f"{self.name}: a value of {what} is not finite in float32")
         self._refuse_edges(((self.edge_index < 0) | (self.edge_index >= counts["node"])).any(0), "names a missing node")
         source_graph, target_graph = self.batch[self.edge_index]
@@ -68,6 +74,7 @@ class Graphs:
             ("edge labels", "edge", self.edge_labels),
             ("edge attributes", "edge", self.edge_attributes),
             ("graph labels", "graph", self.classes),
+            ("the split", "graph", self.parts),
             *((name, "graph", values) for name, values in self.targets.items()),
         ]
         return [(what, unit, tensor) for what, unit, tensor in tables if tensor is not None]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -96,8 +97,15 @@ def _can_be_label(value: Any) -> bool:
         return False
 
 
+class UnseenLabelWarning(UserWarning):
+    """A graph has a label that a model was not trained with."""
+
+
 class Vocabulary:
-    """Numbers the labels under one key. It grows, unless it is given its labels. With `key=None` all are alike."""
+    """Numbers the labels under one key. With `key=None` all are alike.
+
+    It grows, unless it is given its labels. Then all others share the next number, with a warning.
+    """
 
     def __init__(self, key: LabelKey, labels: Iterable[Hashable] | None = None) -> None:
         self.key, self.closed = key, labels is not None
@@ -106,10 +114,11 @@ class Vocabulary:
     def encode(self, labels: Iterable[Hashable], name: str) -> list[int]:
         if not self.closed:
             return [self.numbers.setdefault(label, len(self.numbers)) for label in labels]
-        try:
-            return [self.numbers[label] for label in labels]
-        except KeyError as error:
-            seen = ", ".join(map(repr, list(self.numbers)[:30])) + (", …" if len(self.numbers) > 30 else "")
-            raise ValueError(
-                f"{name} has the {self.key!r} label {error.args[0]!r}, which was not seen in training (seen: {seen})"
-            ) from None
+        labels = list(labels)
+        if unseen := list(dict.fromkeys(label for label in labels if label not in self.numbers)):
+            listed = ", ".join(map(repr, unseen[:10])) + (", …" if len(unseen) > 10 else "")
+            message = (
+                f"{name} has the {self.key!r} label {listed}, which was not seen in training and counts as unknown"
+            )
+            warnings.warn(message, UnseenLabelWarning, stacklevel=2)
+        return [self.numbers.get(label, len(self.numbers)) for label in labels]

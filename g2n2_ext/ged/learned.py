@@ -91,9 +91,9 @@ class LearnedDistance(nn.Module):
 
     def _featurise(self, packed: PackedGraphs) -> PackedGraphs:
         weight = next(self.parameters())
-        labels = nn.functional.one_hot(packed.x, len(self.nodes.numbers))
+        labels = nn.functional.one_hot(packed.x, len(self.nodes.numbers) + 1)[:, :-1]  # an unknown label gets zeros
         x = torch.cat([labels, return_probabilities(packed, self.walk_steps)], dim=1)
-        edge_attr = nn.functional.one_hot(packed.edge_attr, len(self.edges.numbers))
+        edge_attr = nn.functional.one_hot(packed.edge_attr, len(self.edges.numbers) + 1)[:, :-1]
         return replace(packed, x=x.to(weight.dtype), edge_attr=edge_attr.to(weight.dtype)).to(weight.device)
 
     def precise_copy(self) -> Self:

@@ -5,21 +5,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 from g2n2_ext.data import Encoding, PairBudgetSampler, ResidentGraphs
 from g2n2_ext.data.resident import Batch
 from g2n2_ext.train.ranks import Ranks
+from g2n2_ext.train.scores import binary_scores, over_targets, regression_scores
 from g2n2_ext.train.settings import Settings
 
 INFERENCE_BATCH_FACTOR = 8  # nothing is kept for backward, so larger batches fit
 
 
-def graph_losses(outputs: Tensor, answers: Tensor) -> Tensor:
-    """`[B]`: cross-entropy for class numbers, or the mean absolute error of standardised targets."""
-    if answers.is_floating_point():
-        return (outputs - answers).abs().mean(1)
-    return cross_entropy(outputs, answers, reduction="none")
+def graph_losses(outputs: Tensor, answers: Tensor, binary: bool = False) -> Tensor:
+    """`[B]`: cross-entropy for class numbers or binary targets, or else the absolute error of standardised targets.
+
+    It is the mean over the targets, of which a missing one adds 0.
+    """
+    if not answers.is_floating_point():
+        return cross_entropy(outputs, answers, reduction="none")
+    known = answers.nan_to_num()
+    losses = binary_cross_entropy_with_logits(outputs, known, reduction="none") if binary else (outputs - known).abs()
+    return (losses * ~answers.isnan()).mean(1)
 
 
 def batch_outputs(model: Any, batch: Batch) -> Tensor:
@@ -44,18 +50,27 @@ def model_outputs(
     return ranks.sum_(outputs).cpu()[graphs]
 
 
-def score(outputs: Tensor, answers: Tensor, encoding: Encoding) -> dict[str, float]:
-    """The loss, and `accuracy` or `mae`. Errors are in the targets' units; `mae` is their mean over the targets."""
-    loss = float(graph_losses(outputs, answers).mean())
+def comparison(outputs: Tensor, answers: Tensor, encoding: Encoding) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Predicted and true values `[G, T]`, and the T names. Classes and binary targets get a rank, and 0 or 1."""
+    if not encoding.classes:
+        predicted, true = (encoding.targets.restore(values).numpy() for values in (outputs, answers))
+        return predicted, true, encoding.target_names
+    first = 1 if len(encoding.classes) == 2 else 0  # of two classes, the second is the positive one
+    true = one_hot(answers, len(encoding.classes)).double().numpy()
+    return outputs.double().log_softmax(1).numpy()[:, first:], true[:, first:], encoding.class_labels[first:]
+
+
+def score(outputs: Tensor, answers: Tensor, encoding: Encoding) -> dict[str, Any]:
+    """The loss, and the scores of `train.scores` in the targets' units. Classes also have `accuracy`."""
+    scores: dict[str, Any] = {"loss": float(graph_losses(outputs, answers, encoding.binary).mean())}
     if encoding.classes:
-        return {"loss": loss, "accuracy": float((outputs.argmax(1) == answers).double().mean())}
-    errors = (encoding.targets.restore(outputs) - encoding.targets.restore(answers)).abs().mean(0)
-    each = {f"mae_{name}": error for name, error in zip(encoding.target_names, errors.tolist(), strict=True)}
-    return {"loss": loss, "mae": float(errors.mean())} | (each if len(each) > 1 else {})
+        scores["accuracy"] = float((outputs.argmax(1) == answers).double().mean())
+    measure = binary_scores if encoding.classes or encoding.binary else regression_scores
+    return scores | over_targets(measure, *comparison(outputs, answers, encoding))
 
 
 def constant_output(answers: Tensor, encoding: Encoding) -> Tensor:
     """`[1, out_channels]`: the best a model can do on these answers without looking at the graphs."""
     if encoding.classes:
         return (answers.bincount(minlength=encoding.out_channels) + 1).log()[None]
-    return answers.median(0).values[None]
+    return answers.nanmean(0).logit(1e-6)[None] if encoding.binary else answers.nanmedian(0).values[None]

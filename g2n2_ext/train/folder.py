@@ -10,7 +10,7 @@ from pathlib import Path
 from g2n2_ext.files import locked
 from g2n2_ext.train.checkpoint import MODEL
 
-METRICS, CURVE = "metrics.json", "learning_curve.png"
+METRICS, CURVE, TEST_PLOT = "metrics.json", "learning_curve.png", "test_predictions.png"
 REPLACEMENT = "replacement.partial"  # the subfolder in which --overwrite trains
 _INCOMING = ".replacement.finished"  # its name while its files move up
 _RUNS = Path("runs")
@@ -41,8 +41,13 @@ def earlier_checkpoints(folder: Path) -> list[Path]:
     return [*folder.glob(MODEL), *sorted(folder.glob(f"fold-*/{MODEL}"))]
 
 
+def resumed_checkpoint(folder: Path, overwrite: bool) -> Path | None:
+    """The one whose settings a resumed run keeps."""
+    return next(iter(earlier_checkpoints(folder / REPLACEMENT if overwrite else folder)), None)
+
+
 def _run_files(folder: Path) -> list[Path]:
-    return [*earlier_checkpoints(folder), *folder.glob(METRICS), *folder.glob(CURVE)]
+    return [*earlier_checkpoints(folder), *folder.glob(METRICS), *folder.glob(CURVE), *folder.glob(TEST_PLOT)]
 
 
 @contextlib.contextmanager

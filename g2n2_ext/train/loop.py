@@ -70,7 +70,7 @@ class Fit:
         # Test scores by epoch serve only to report the papers' looser rules beside ours.
         for part in ("valid", "test") if self.settings.folds else ("valid",):
             scores = self.task.score(self.trainer.averaged, getattr(self.task.split, part))
-            record |= {f"{part}_{name}": value for name, value in scores.items()}
+            record |= {f"{part}_{name}": value for name, value in scores.items() if value is not None}
         if not all(map(math.isfinite, record.values())):
             kept = f"{writer.path} keeps the run up to epoch {done}" if done else "nothing was saved"
             raise ValueError(f"the loss turned NaN or infinite in epoch {done + 1}; {kept}. Try a lower learning rate")

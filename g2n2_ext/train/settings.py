@@ -7,6 +7,8 @@ from typing import Self
 MODELS = ("g2n2", "ppgn", "grammar")
 REDUCTIONS = ("sum", "mean", "max")
 NORMS = ("none", "layer", "graph")
+TASKS, SPLITS = ("regression", "binary", "classes"), ("random", "scaffold")
+TABLE_SETTINGS = ("task", "smiles", "split", "split_column")
 MAX_WIDTH, MAX_HEAD_WIDTH, MAX_LAYERS = 1024, 16_384, 64  # a G²N² layer has width³ weights
 
 
@@ -30,14 +32,23 @@ class Settings:
     seed: int = 0
     folds: int | None = None
     rotate_validation: bool = True  # see `split_graphs`
-    targets: tuple[str, ...] = ()  # of a regression; all of them if empty
+    targets: tuple[str, ...] = ()  # all of them if empty
+    task: str | None = None  # None leaves it to the targets' values
+    smiles: str | None = None  # a table's column of molecules
+    split: str | None = None  # None takes a table's split column if it has one
+    split_column: str | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("reduce", REDUCTIONS), ("norm", NORMS)):
+        named = {"model": MODELS, "reduce": REDUCTIONS, "norm": NORMS, "task": TASKS, "split": SPLITS}
+        for name, choices in named.items():
             if getattr(self, name) not in (*choices, None):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if (self.model == "grammar") != (self.grammar is not None):
             raise ValueError("give either --model g2n2, --model ppgn or --grammar FILE")
+        if self.split_column and self.split:
+            raise ValueError("give either --split or --split-column")
+        if self.folds and (self.split_column or self.split == "scaffold"):
+            raise ValueError("--folds draws its own random splits: leave out --split-column and --split scaffold")
         ranges = [
             ("layers", self.layers, 1, MAX_LAYERS),
             ("width", self.width, 1, MAX_WIDTH),

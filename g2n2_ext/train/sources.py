@@ -11,9 +11,11 @@ from rich.console import Console
 from rich.progress import track
 
 from g2n2_ext.data import Graphs, read_tu
+from g2n2_ext.data.molecule_table import MoleculeTable, read_molecule_table
 from g2n2_ext.data.qm9 import MOLECULES, convert_molecules, qm9_rows, read_molecules
 from g2n2_ext.data.tu import fetch_tu
 from g2n2_ext.files import write_atomically
+from g2n2_ext.train.settings import Settings
 
 
 def load_graphs(source: str, root: Path | None = None) -> Graphs:
@@ -34,6 +36,18 @@ def load_graphs(source: str, root: Path | None = None) -> Graphs:
     if re.fullmatch(r"[A-Za-z0-9][\w-]*", source):
         return read_tu(fetch_tu(source, root))
     raise FileNotFoundError(f"there is no file or folder {source!r}")
+
+
+def load_table(path: Path, settings: Settings, console: Console) -> MoleculeTable:
+    return read_molecule_table(
+        path,
+        settings.targets,
+        smiles=settings.smiles,
+        task=settings.task,
+        split="random" if settings.folds else settings.split,
+        split_column=settings.split_column,
+        track=lambda rows: track(rows, "Reading", console=console, transient=True, disable=not console.is_terminal),
+    )
 
 
 def cached_qm9(root: Path) -> Path:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from g2n2_ext.data import Encoding, Graphs, ResidentGraphs, Split
 from g2n2_ext.data.resident import Batch
 from g2n2_ext.train.checkpoint import build_model
-from g2n2_ext.train.evaluation import batch_outputs, constant_output, graph_losses, model_outputs, score
+from g2n2_ext.train.evaluation import batch_outputs, comparison, constant_output, graph_losses, model_outputs, score
 from g2n2_ext.train.ranks import Ranks
 from g2n2_ext.train.settings import Settings
 
@@ -28,13 +28,20 @@ class Task:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Summed over the batch's real graphs."""
-        losses = graph_losses(batch_outputs(model, batch), self._answers.index_select(0, batch.graphs))
+        losses = graph_losses(
+            batch_outputs(model, batch), self._answers.index_select(0, batch.graphs), self.encoding.binary
+        )
         return (losses * (batch.graphs != self.data.filler)).sum()
 
     def score(self, model: nn.Module, graphs: np.ndarray) -> dict[str, float]:
         """`loss` and the task's own measures, on the graphs of these numbers."""
         outputs = model_outputs(model, self.data, graphs, self.settings, self.ranks)
         return score(outputs, self._answers.cpu()[graphs], self.encoding)
+
+    def test_comparison(self, model: nn.Module) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """`evaluation.comparison` on the test graphs."""
+        outputs = model_outputs(model, self.data, self.split.test, self.settings, self.ranks)
+        return comparison(outputs, self._answers.cpu()[self.split.test], self.encoding)
 
     def constant_guess(self) -> dict[str, float]:
         """The test scores of the best answer that ignores the graph."""

@@ -124,8 +124,8 @@ def test_train_then_search(source):
 
 def test_search_names_the_file_with_an_unseen_label():
     ged("train --graphs 12 --steps 1 --node-label atom")
-    with pytest.raises(ValueError, match="ring.graphml has the 'atom' label .* not seen in training"):
-        ged("search ring.graphml ring.graphml --model gnome.pt")
+    result = ged("search ring.graphml ring.graphml --model gnome.pt")
+    assert result.output.count("ring.graphml has the 'atom' label") == 1 and "0.000  ring.graphml" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -20,21 +20,6 @@ SMALL = ["--layers", "1", "--width", "4", "--head", "8", "--device", "cpu"]
 ENVIRONMENT = {"PYTHONPATH": str(Path(cli.__file__).parents[2]), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
 
 
-@pytest.fixture
-def g2n2(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that holds the data set `toy/`, and gives the exit message and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    write_tu(random_graphs([3, 5, 1, 6] * 10), tmp_path / "toy")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["g2n2", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or None, capsys.readouterr().out
-
-    return run
-
-
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
@@ -43,7 +28,7 @@ def test_train_then_predict(g2n2):
     error, printed = g2n2("train", "toy", "--epochs", 2, "--out", "[red]run", *SMALL)
     assert error is None and "epoch 2/2" in printed and "saved in [red]run" in printed
     assert "node labels (3 kinds, one-hot), node attributes (1, standardised), edge labels (2 kinds" in printed
-    assert sorted(os.listdir("[red]run")) == ["learning_curve.png", "metrics.json", "model.pt"]
+    assert sorted(os.listdir("[red]run")) == ["learning_curve.png", "metrics.json", "model.pt", "test_predictions.png"]
 
     error, printed = g2n2("predict", "[red]run/model.pt", "toy")
     rows, truth = list(csv.DictReader(printed.splitlines())), Path("toy/toy_graph_labels.txt").read_text().split()

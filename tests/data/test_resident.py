@@ -70,8 +70,6 @@ def test_fewer_kinds_of_labels_are_encoded_as_in_training():
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda g: {"node_labels": g.node_labels + 1}, r"node label\(s\) -4, 6, 16"),
-        (lambda g: {"edge_labels": g.edge_labels + 1}, r"edge label\(s\) 2"),
         (lambda g: {"classes": g.classes + 2}, r"graph label\(s\) 3"),
         (lambda g: {"node_labels": None}, "node labels, but the data set has none"),
         (lambda g: {"node_attributes": g.node_attributes.repeat(1, 2)}, "node attributes, but the data set has 2"),
@@ -84,6 +82,17 @@ def test_other_data_is_refused_by_name(change, message):
     graphs = random_graphs(SIZES, positions=True)
     with pytest.raises(ValueError, match=message):
         ResidentGraphs(replace(graphs, **change(graphs)), Encoding.fit(graphs, EVERY))
+
+
+def test_unseen_labels_get_zeros_and_are_named():
+    graphs = random_graphs(SIZES)
+    encoding, labels = Encoding.fit(graphs, EVERY), graphs.node_labels.clone()
+    labels[-1] = 99
+    other = replace(graphs, node_labels=labels)
+    assert encoding.node_features(other)[:, :3].sum(1).tolist() == [1] * (len(labels) - 1) + [0]
+    assert encoding.unseen_labels(other) == {int(graphs.batch[-1]): ["node label 99"]}
+    found = encoding.unseen_labels(replace(graphs, edge_labels=graphs.edge_labels * 0 + 7))
+    assert found == {graph: ["edge label 7"] for graph in graphs.batch[graphs.edge_index[0]].tolist()}
 
 
 def test_data_that_cannot_be_learned():

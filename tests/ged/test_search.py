@@ -53,12 +53,21 @@ def test_features_are_labels_and_return_probabilities():
     assert x[:, 2:].T.tolist() == [np.linalg.matrix_power(walk, k).diagonal().tolist() for k in (2, 3, 4)]
 
 
+def test_unseen_labels_share_an_unknown_class_and_are_flagged():
+    xenon, calcium = nx.Graph(), nx.Graph()
+    xenon.add_node(0, label="Xe")
+    calcium.add_node(0, label="Ca")
+    with pytest.warns(UserWarning, match=r"graphs\[3\] .* 'Xe', which was not seen in training"):
+        index = GraphIndex(small_model(), [*GRAPHS[:3], xenon])
+    with pytest.warns(UserWarning, match="query.* 'Ca'"):
+        found = index.nearest(calcium, 2)
+    assert found.indices[0] == 3 and found.distances[0] == 0 < found.distances[1]
+
+
 def test_bad_input_is_named():
-    model, unseen = small_model(), nx.Graph()
-    unseen.add_node(0, label="Xe")
+    model = small_model()
     index = GraphIndex(model, GRAPHS[:3])
     for call, message in [
-        (lambda: index.nearest(unseen), "'Xe', which was not seen in training"),
         (lambda: index.nearest(nx.path_graph(1)), "no label 'label'"),
         (lambda: index.nearest(nx.DiGraph()), "directed"),
         (lambda: index.nearest(GRAPHS[0], 0), "k must"),

@@ -146,6 +146,7 @@ def test_an_earlier_run_is_safe(tmp_path):
         "fold-2",
         "learning_curve.png",
         "metrics.json",
+        "test_predictions.png",
     ]
 
 
@@ -176,7 +177,8 @@ def test_an_overwritten_run_is_whole_until_the_new_one_ends(tmp_path, monkeypatc
     with pytest.raises(ValueError, match="unfinished replacement: add --overwrite"):
         train_run(graphs, settings, tmp_path, CPU, resume=True)
     train_run(graphs, new, tmp_path, CPU, resume=True, overwrite=True)
-    assert sorted(os.listdir(tmp_path)) == ["fold-1", "fold-2", "learning_curve.png", "metrics.json", "notes.txt"]
+    files = ["learning_curve.png", "metrics.json", "notes.txt", "test_predictions.png"]
+    assert sorted(os.listdir(tmp_path)) == ["fold-1", "fold-2", *files]
     assert [model.settings.seed for model in load_models(tmp_path)] == [1, 1]
 
 
