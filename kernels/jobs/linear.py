@@ -33,6 +33,7 @@ from g2n2_ext.kernels.launching.symbols import Pointer, ceil_div, power_of_two
 
 MOST_RESIDENT_BYTES = 200 * 1024
 MOST_ACCUMULATED = 256  # columns of results in registers at once
+MOST_ABREAST = tl.constexpr(4)  # blocks of columns; more would not divide a GPU evenly
 
 
 class Output(NamedTuple):
@@ -151,49 +152,40 @@ def _add_products(results, pieces, weights, IS_FIRST: tl.constexpr):
 
 
 @triton.jit
+def _resident_weight(job, weights, term, column):
+    return load_weight(weights[term.input], term.first, column, term.step, job.block, job.precision, job.keeps_infinity)
+
+
+@triton.jit
 def _resident_weights(job, output, term, column):
-    weights = (
-        load_weight(
-            output.weights[term.input], term.first, column, term.step, job.block, job.precision, job.keeps_infinity
-        ),
-    )
+    weights = (_resident_weight(job, output.weights, term, column),)
     if len(output.second_weights) > 0:
-        weights += (
-            load_weight(
-                output.second_weights[term.input],
-                term.first,
-                column,
-                term.step,
-                job.block,
-                job.precision,
-                job.keeps_infinity,
-            ),
-        )
+        weights += (_resident_weight(job, output.second_weights, term, column),)
     return weights
 
 
 @triton.jit
-def _load_next(job, TERM: tl.constexpr, first, count):
-    """A term, where the one after the last is the next tile's first. That one comes with its rows' statistics."""
-    start = first + TERM // len(job.terms) * job.tile_rows
-    INDEX: tl.constexpr = TERM % len(job.terms)
-    tile = load(
-        job.inputs[job.terms[INDEX].input], start, count, job.terms[INDEX].first, job.tile_rows, job.terms[INDEX].step
-    )
-    return tile, _statistics(job, start, count) if INDEX == 0 else ()
+def _load_term(job, term, first, count):
+    return load(job.inputs[term.input], first, count, term.first, job.tile_rows, term.step)
 
 
 @triton.jit
-def _resident_tile(job, weights, loaded, first, count, column):
-    """`weights` is indexed by output, then by term. Returns `loaded` for the next tile."""
-    # A tile of planes has so many addresses that they do not fit beside two wide results. It then loads between tiles.
-    IS_LATE: tl.constexpr = job.inputs[job.terms[0].input].planar and job.block > 64 and len(job.terms) > 1
+def _load_start(job, first, count):
+    """What a tile needs at once."""
+    return _load_term(job, job.terms[0], first, count), _statistics(job, first, count)
+
+
+@triton.jit
+def _resident_tile(job, weights, loaded, first, following, count, column):
+    """`weights` is indexed by output, then by term. Returns `loaded` for the tile that starts at `following`."""
     upcoming, statistics = loaded
     results = [_zeros(job, output) for output in job.outputs]
     for t in tl.static_range(len(job.terms)):
         pieces = _pieces(job, upcoming, statistics, job.terms[t].first)
-        if t + 1 < len(job.terms) or not IS_LATE:
-            upcoming, next_statistics = _load_next(job, t + 1, first, count)
+        if t + 1 < len(job.terms):
+            upcoming = _load_term(job, job.terms[t + 1], first, count)
+        else:
+            loaded = _load_start(job, following, count)
         updated = ()
         for o in tl.static_range(len(results)):
             if t + 1 == len(job.terms):
@@ -205,35 +197,35 @@ def _resident_tile(job, weights, loaded, first, count, column):
                 _finish(job, job.outputs[o], sums, operands, first, count, column, 0)
             updated += (sums,)
         results = updated
-    if IS_LATE:
-        end_of_stretch(count)
-        upcoming, next_statistics = _load_next(job, len(job.terms), first, count)
-    return upcoming, next_statistics
+    return loaded
 
 
 @triton.jit
 def resident_linear(program, programs, job):
-    """A program takes a run of tiles, which go down the rows for one block of columns after another."""
+    """With few blocks of columns, each block's programs take turns, and so stay abreast of all that read these rows.
+
+    With many, each takes a run of tiles, which go down the rows for one block after another.
+    """
     count, row_tiles = real_count(job.rows), (job.rows.capacity - 1) // job.tile_rows + 1
-    each, extra = row_tiles * job.blocks // programs, row_tiles * job.blocks % programs
-    start = program * each + tl.minimum(program, extra)
-    end = start + each + (program < extra)
-    if job.blocks == 1:
-        _resident_tiles(job, 0, start, end, count)
+    if job.blocks <= MOST_ABREAST:
+        column = program % job.blocks * job.block
+        _resident_tiles(job, column, program // job.blocks, row_tiles, programs // job.blocks, count)
     else:
+        each, extra = row_tiles * job.blocks // programs, row_tiles * job.blocks % programs
+        start = program * each + tl.minimum(program, extra)
+        end = start + each + (program < extra)
         for block in tl.range(start // row_tiles, (end - 1) // row_tiles + 1, num_stages=1, disable_licm=True):
-            before = block * row_tiles
-            _resident_tiles(
-                job, block * job.block, tl.maximum(start - before, 0), tl.minimum(end - before, row_tiles), count
-            )
+            low, high = tl.maximum(start - block * row_tiles, 0), tl.minimum(end - block * row_tiles, row_tiles)
+            _resident_tiles(job, block * job.block, low, high, 1, count)
 
 
 @triton.jit
-def _resident_tiles(job, column, start, end, count):
-    loaded = _load_next(job, 0, start * job.tile_rows, count)
+def _resident_tiles(job, column, start, end, stride, count):
+    loaded = _load_start(job, start * job.tile_rows, count)
     weights = [[_resident_weights(job, output, term, column) for term in job.terms] for output in job.outputs]
-    for tile in tl.range(start, end, num_stages=1, disable_licm=True):
-        loaded = _resident_tile(job, weights, loaded, tile * job.tile_rows, count, column)
+    for tile in tl.range(start, end, stride, num_stages=1, disable_licm=True):
+        first, following = tile * job.tile_rows, (tile + stride) * job.tile_rows
+        loaded = _resident_tile(job, weights, loaded, first, following, count, column)
 
 
 @triton.jit
@@ -293,7 +285,6 @@ def add_linear(
     block = column_block(launch, width)
     blocks, tile_rows = ceil_div(width, block), 16 * tiles.warps
     terms = [Term(k, *chunk) for k, matrix in enumerate(inputs) for chunk in chunks(matrix.width, tiles.step)]
-    terms.sort(key=lambda term: not inputs[term.input].planar)  # see `_resident_tile`
     job = Linear(
         tuple(inputs),
         tuple(terms),
@@ -314,7 +305,8 @@ def add_linear(
         depth = sum(term.step for term in terms)
         products = [(term.step, block) for term in terms] * (accumulated // block)
         clocks = tile_clocks(precision, products, (depth + accumulated) // 2)
-        launch.add(resident_linear, launch.persistent(row_tiles * blocks, clocks), job)
+        groups = blocks if blocks <= MOST_ABREAST.value else 1
+        launch.add(resident_linear, launch.persistent(row_tiles * (blocks // groups), clocks, groups) * groups, job)
     elif len(outputs) > 1:
         for output in outputs:
             add_linear(launch, inputs, [output], rows, norm)

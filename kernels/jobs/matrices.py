@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from g2n2_ext.kernels.jobs.arithmetic import end_of_stretch
 from g2n2_ext.kernels.launching.symbols import Pointer, Size
 
 
@@ -141,9 +142,12 @@ def places(matrix, first, count, first_column, row, column, COLUMNS: tl.constexp
 
 
 @triton.jit
-def load_at(matrix, at, inside):
+def _load_at(matrix, first, count, first_column, row, column, COLUMNS: tl.constexpr):
+    at, inside = places(matrix, first, count, first_column, row, column, COLUMNS)
     values = tl.load(at, mask=inside, other=0.0)
     for part in tl.static_range(1, matrix.parts):
+        if COLUMNS > 32 and part % 3 == 0:
+            end_of_stretch(count)
         values += tl.load(at + part * matrix.width, mask=inside, other=0.0)
     return values
 
@@ -152,8 +156,7 @@ def load_at(matrix, at, inside):
 def load(matrix, first, count, first_column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """`[ROWS, COLUMNS]` from row `first`, with zeros from row `count` and past the matrix's width."""
     row, column = _vectors(ROWS, COLUMNS, matrix.planar)
-    at, inside = places(matrix, first, count, first_column, row, column, COLUMNS)
-    return _to_tile(load_at(matrix, at, inside), ROWS, COLUMNS, matrix.planar)
+    return _to_tile(_load_at(matrix, first, count, first_column, row, column, COLUMNS), ROWS, COLUMNS, matrix.planar)
 
 
 @triton.jit
@@ -163,8 +166,7 @@ def load_folded(
     """From a view that sets `FOLD` runs of `ROWS` rows side by side, so that a narrow matrix fills a tile."""
     if FOLD > 1:
         row, column = row + column // (COLUMNS // FOLD) * ROWS, column % (COLUMNS // FOLD)
-    at, inside = places(matrix, first, count, first_column, row, column, COLUMNS // FOLD)
-    return load_at(matrix, at, inside)
+    return _load_at(matrix, first, count, first_column, row, column, COLUMNS // FOLD)
 
 
 @triton.jit

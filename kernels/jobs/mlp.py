@@ -94,6 +94,7 @@ class Gradients(NamedTuple):
 class Backward(NamedTuple):
     mlp: Mlp
     shape: Shape
+    whole: Shape  # for the products that give a hidden layer. Each `dot` waits for its end, so two chunks may be one
     grads: Gradients
     hidden_backward: tuple[Weight, ...]
     output_backward: Weight
@@ -218,22 +219,26 @@ def _through_gelu(mlp, grads, chunk, normed, grad_active, vectors, sums, first, 
 
 
 @triton.jit
-def _backward_tile(mlp, shape, grads, weights, sums, loaded, first, following, count):
+def _backward_tile(mlp, shape, whole, grads, weights, sums, loaded, first, following, count):
     """Returns `sums` with this tile's added, and the next tile's inputs."""
     CHUNKS: tl.constexpr = len(shape.hidden)
     hidden_weights, to_active, to_terms = weights
     grad_out, tiles, sources = loaded
     nodes = [diagonal_nodes(grads.diagonal, first, each) for each in sources]
-    normed, inverse = _normalise(_hidden_layer(mlp, shape, hidden_weights, tiles, nodes), shape, mlp.norm.width)
+    whole_normed, inverse = _normalise(_hidden_layer(mlp, whole, hidden_weights, tiles, nodes), whole, mlp.norm.width)
     end_of_stretch(count)
-    pieces = split(grad_out, shape.precision, False)
+    pieces, normed, grad_active = split(grad_out, shape.precision, False), (), ()
+    vectors = scale_and_shift(mlp.norm, 0, min(GELU_BLOCK, shape.hidden[0].size))
+    for k in tl.static_range(len(whole.hidden)):
+        normed += in_blocks(whole_normed[k], shape.hidden[0].size)
+        grad_active += in_blocks(dot((pieces,), to_active[k]), shape.hidden[0].size)
 
     grad_normed, grad_slope = (), tl.zeros_like(inverse)
     for k in tl.static_range(CHUNKS):
-        vectors = scale_and_shift(mlp.norm, shape.hidden[k].first, min(GELU_BLOCK, shape.hidden[k].size))
-        grad_active = dot((pieces,), to_active[k])
+        if k > 0:
+            vectors = scale_and_shift(mlp.norm, shape.hidden[k].first, min(GELU_BLOCK, shape.hidden[k].size))
         grad, sums, slope = _through_gelu(
-            mlp, grads, shape.hidden[k], normed[k], grad_active, vectors, sums, first, count
+            mlp, grads, shape.hidden[k], normed[k], grad_active[k], vectors, sums, first, count
         )
         grad_normed, grad_slope = grad_normed + (grad,), grad_slope + slope
     grad_mean, grad_slope = _row_means(grad_normed, mlp.norm.width), grad_slope * (1.0 / mlp.norm.width)
@@ -263,14 +268,14 @@ def _backward_tile(mlp, shape, grads, weights, sums, loaded, first, following, c
 def mlp_backward(program, programs, job):
     count, start, stride = real_count(job.mlp.rows), program * job.shape.rows, programs * job.shape.rows
     loaded = _load_for_backward(job.mlp, job.shape, job.grads, start, count)
-    hidden_weights = _into_hidden(job.mlp.hidden_weights, job.shape, job.shape.inputs)
+    hidden_weights = _into_hidden(job.mlp.hidden_weights, job.whole, job.shape.inputs)
     # With one copy for both directions, ptxas keeps its descriptors from the first use to the second, and spills.
     to_terms = _out_of_hidden(job.hidden_backward, job.shape, job.shape.inputs)
-    weights = hidden_weights, _into_hidden((job.output_backward,), job.shape, job.shape.outputs), to_terms
+    weights = hidden_weights, _into_hidden((job.output_backward,), job.whole, job.shape.outputs), to_terms
     sums = zero_column_sums(job.shape.rows, job.mlp.norm.width)
     for first in tl.range(start, job.mlp.rows.capacity, stride, num_stages=1, disable_licm=True):
         sums, loaded = _backward_tile(
-            job.mlp, job.shape, job.grads, weights, sums, loaded, first, first + stride, count
+            job.mlp, job.shape, job.whole, job.grads, weights, sums, loaded, first, first + stride, count
         )
     store_column_sums(job.sums, program, sums, job.mlp.norm.width)
 
@@ -301,5 +306,9 @@ def add_mlp_backward(launch: Launch, mlp: Mlp, grads: Gradients) -> NormSums:
         tuple(weight.backward for weight in mlp.hidden_weights),
         new_norm_sums(launch, mlp.norm, programs),
     )
-    launch.add(mlp_backward, programs, Backward(mlp, shape, grads, hidden_backward, mlp.output_weight.backward, sums))
+    is_one = launch.tiles.block > 64 and shape.hidden == (Chunk(0, 64), Chunk(64, 64))
+    whole = shape._replace(hidden=(Chunk(0, 128),)) if is_one else shape
+    launch.add(
+        mlp_backward, programs, Backward(mlp, shape, whole, grads, hidden_backward, mlp.output_weight.backward, sums)
+    )
     return sums

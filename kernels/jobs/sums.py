@@ -27,8 +27,6 @@ from g2n2_ext.kernels.jobs.weights import Weight, offsets
 from g2n2_ext.kernels.launching.plan import Launch
 from g2n2_ext.kernels.launching.symbols import Pointer, Size, ceil_div, power_of_two
 
-FEWEST_STEPS = 2  # for a program; with fewer, its time goes to writing its partial sum and to adding that up
-
 
 class Partials(NamedTuple):
     """`runs` partial sums in float32, `size` apart, of a row-major matrix."""
@@ -70,6 +68,7 @@ class Finish(NamedTuple):
     gradients: tuple[Gradient, ...]  # of one dtype
     depth: int
     block: int
+    in_vectors: bool  # whether all partial sums start and end at multiples of 16 bytes
 
 
 @triton.jit
@@ -87,23 +86,21 @@ def _load_right(job, right, first, count, first_right):
 @triton.jit
 def _add_products(job, totals, left_pieces, right, first, following, count, first_left, first_right):
     """Returns the new totals, and the next step's left and first right. Each loads during the product before it."""
-    IS_FULL: tl.constexpr = len(totals) * job.right_block > 128  # no registers are left for that right
+    IS_FULL: tl.constexpr = len(totals) * job.right_block > 128  # no registers are left for that left
     sums = ()
     for k in tl.static_range(len(totals)):
         pieces = split(in_column_order(right, True, False), job.precision, job.right_keeps_infinity)
         if k + 1 < len(totals):
             right = _load_right(job, job.rights[k + 1], first, count, first_right)
         else:
-            upcoming = _load_left(job, following, count, first_left)
+            right = _load_right(job, job.rights[0], following, count, first_right)
             if not IS_FULL:
-                right = _load_right(job, job.rights[0], following, count, first_right)
-        if IS_FULL:
-            end_of_stretch(count)
+                upcoming = _load_left(job, following, count, first_left)
         sums += (totals[k] + dot((left_pieces,), (pieces,)),)
         if k + 1 < len(totals) or IS_FULL:
             end_of_stretch(count)
     if IS_FULL:
-        right = _load_right(job, job.rights[0], following, count, first_right)
+        upcoming = _load_left(job, following, count, first_left)
     return sums, upcoming, right
 
 
@@ -170,8 +167,8 @@ def add_sums(
     step = tiles.step
     elements = step // 2 + len(rights) * (30 + 2 * step * right_block // (32 * tiles.warps))  # with their barriers
     clocks = tile_clocks(plan.precision, [(step, right_block)] * len(rights), elements, step // 2 if norm else 0)
-    steps = ceil_div(rows.capacity, FEWEST_STEPS * step * fold)
-    runs = launch.persistent(steps, FEWEST_STEPS * clocks, left_blocks * right_blocks)
+    steps = ceil_div(rows.capacity, step * fold)
+    runs = launch.persistent(steps, clocks, left_blocks * right_blocks)
     sizes = [left.width * width] * len(rights) + [left.width] * of_columns
     partials = [Partials(plan.allocate(runs * (fold * size), torch.float32), runs * fold, size) for size in sizes]
     job = Sums(
@@ -204,6 +201,8 @@ def finish(program, programs, job):
     for k in tl.static_range(len(job.gradients)):
         if (program >= job.gradients[k].first_program) & (program < job.gradients[k].end_program):
             partials, count, size, target, place, remaining = _locate(job.gradients[k], program, job.block)
+    if job.in_vectors:
+        partials, size, remaining = tl.multiple_of(partials, 16), size // 4 * 4, remaining // 4 * 4
     total = tl.zeros((job.depth, job.block), tl.float32)
     for first in range(0, count, job.depth):
         at = partials + (first + run).to(tl.int64) * size + element[None, :]
@@ -223,15 +222,13 @@ def _locate(gradient, program, BLOCK: tl.constexpr):
 
 def add_finish(launch: Launch, partials: Partials, target: Weight) -> None:
     """All gradients of one dtype share a job, which keeps the kernel short and quick to compile."""
-    tiles, earlier, first_program = launch.tiles, (), 0
+    tiles, elements = launch.tiles, target.outs.length * target.ins.length
+    earlier, in_vectors = (), partials.data.is_aligned and partials.size % 4 == 0 and elements % 4 == 0
     for job in launch.jobs:
         if job.run is finish and job.arguments.gradients[0].target.data.dtype == target.data.dtype:
-            earlier, first_program = job.arguments.gradients, job.programs
+            earlier, in_vectors = job.arguments.gradients, in_vectors and job.arguments.in_vectors
             launch.jobs.remove(job)
             break
-    programs = first_program + ceil_div(target.outs.length * target.ins.length, tiles.block)
-    launch.add(
-        finish,
-        programs,
-        Finish((*earlier, Gradient(partials, target, first_program, programs)), tiles.step, tiles.block),
-    )
+    first_program = earlier[-1].end_program if earlier else 0
+    added = Gradient(partials, target, first_program, first_program + ceil_div(elements, tiles.block))
+    launch.add(finish, added.end_program, Finish((*earlier, added), tiles.step, tiles.block, in_vectors))

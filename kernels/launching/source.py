@@ -5,7 +5,8 @@ launchers. Walking the plan for every batch would take several times as long as 
 """
 
 import ast
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,23 +80,39 @@ class _Known(ast.NodeTransformer):
         return self._variable(node) if isinstance(node, ast.BinOp | ast.Call) else self.generic_visit(node)
 
 
+def _lowest_first(lives: Mapping[Buffer, range]) -> list[Buffer]:
+    """The order of a good packing for a typical batch: the largest first, each in the lowest gap that fits it."""
+    typical: Any = defaultdict(lambda: 64, num_pairs=2**18, num_nodes=2**13, min=min, max=max)  # 64 programs a job
+    sizes = {buffer: eval(str(buffer.num_bytes), {}, typical) for buffer in lives}
+    starts: dict[Buffer, int] = {}
+    for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
+        start = 0
+        for other in sorted(starts, key=starts.__getitem__):
+            if _meet(lives[buffer], lives[other]) and starts[other] < start + sizes[buffer]:
+                start = max(start, starts[other] + sizes[other])
+        starts[buffer] = start
+    return sorted(starts, key=starts.__getitem__)
+
+
+def _meet(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
+
+
 def _write_workspace(plan: Plan, features: str, known: _Known) -> None:
-    """Buffers that live longest lie lowest, and each of the others above all earlier ones that it meets in time."""
-    lives: dict[Buffer, list[int]] = {}
+    """Each buffer lies above all earlier ones that it meets in time, so that any batch fits."""
+    lives: dict[Buffer, range] = {}
     for time, launch in enumerate(plan.launches):
         for value in launch.values():
             if isinstance(value, Pointer) and value.buffer in plan.workspace:
-                lives.setdefault(value.buffer, []).append(time)
+                lives[value.buffer] = range(lives[value.buffer].start if value.buffer in lives else time, time + 1)
     below: dict[Buffer, set[Buffer]] = {}
 
     def top_of(buffers: set[Buffer]) -> str:
         ends = sorted(f"{buffer.address}_end" for buffer in buffers.difference(*[below[other] for other in buffers]))
         return f"max({', '.join(ends)})" if len(ends) > 1 else ends[0] if ends else "0"
 
-    for buffer in sorted(lives, key=lambda buffer: (-lives[buffer][-1], lives[buffer][0])):
-        met = {
-            other for other in below if lives[other][0] <= lives[buffer][-1] and lives[buffer][0] <= lives[other][-1]
-        }
+    for buffer in _lowest_first(lives):
+        met = {other for other in below if _meet(lives[buffer], lives[other])}
         size = known.name(round_up(buffer.num_bytes, BUFFER_ALIGNMENT))
         known.lines += f"{buffer.address} = {top_of(met)}", f"{buffer.address}_end = {buffer.address} + {size}"
         below[buffer] = met.union(*[below[other] for other in met])

@@ -60,7 +60,7 @@ def _linear(situation: Situation, is_hopper: bool) -> list[Tiles]:
         return [Tiles(4, 64, 128), Tiles(4, 32, 64), Tiles(8, 64, 128), *streamed]
     if situation.on_nodes:
         return [Tiles(4, 64, 32), *streamed]
-    resident = [Tiles(8, 64, 128), Tiles(8, 32, 128), Tiles(4, 64, 64)] * (situation.width <= 256)
+    resident = [Tiles(8, 64, 128), Tiles(4, 64, 64)] * (situation.width <= 256)
     return [*resident, Tiles(8, 32, 128, resident=False), Tiles(8, 32, 64, resident=False), *streamed]
 
 
@@ -77,7 +77,8 @@ def _norm_backward(situation: Situation, is_hopper: bool) -> list[Tiles]:
 
 
 def _sums(situation: Situation, is_hopper: bool) -> list[Tiles]:
-    warps = 8 if situation.width > 64 else 4
+    is_short = situation.width <= 128 and situation.size_class.pairs != "many"  # then smaller tiles share out better
+    warps = 8 if situation.width > 64 and not is_short else 4
     small = [Tiles(warps, 32, 32), Tiles(4, 16, 32), Tiles(4, 16, 16)]
     return [Tiles(warps, 64, 64), Tiles(warps, 64, 32), Tiles(warps, 32, 64), *small] if is_hopper else small
 
@@ -85,9 +86,17 @@ def _sums(situation: Situation, is_hopper: bool) -> list[Tiles]:
 def _product(situation: Situation, is_hopper: bool) -> list[Tiles]:
     graphs, pairs = situation.size_class
     if graphs == "small":  # without tensor cores, `block` is the side of a thread's square
-        return [Tiles(4, 2, 8)] * (pairs != "few") + [Tiles(4, 4, 4), Tiles(4, 2, 4), Tiles(4, 1, 4)]
+        if pairs == "few":
+            first = [Tiles(4, 8, 2)] * (situation.width <= 16)
+        else:  # two products in one launch leave no registers for a longer step
+            first = [Tiles(4, 4, 8)] * (situation.launch == "product") + [Tiles(4, 2, 8)]
+        return [*first, Tiles(4, 4, 4), Tiles(4, 2, 4), Tiles(4, 1, 4)]
     small = [Tiles(4, 32, 64), Tiles(4, 32, 32), Tiles(4, 16, 32)]
-    return [Tiles(4, 32, 128), Tiles(8, 32, 128), *small] if is_hopper and graphs != "medium" else small
+    if not is_hopper or graphs == "medium":
+        return small
+    # The two products of a backward pass fill the GPU with larger tiles, which read a third less.
+    is_full = graphs == "huge" and situation.launch == "product_backward"
+    return [*[Tiles(warps, 32, 128) for warps in ((8, 4) if is_full else (4, 8))], *small]
 
 
 def _messages(situation: Situation, is_hopper: bool) -> list[Tiles]:
@@ -95,12 +104,16 @@ def _messages(situation: Situation, is_hopper: bool) -> list[Tiles]:
     return [Tiles(4, 64, 64)] * (warps == 4 and is_hopper) + [Tiles(warps, 32, 64), Tiles(warps, 16, 32)]
 
 
+def _messages_backward(situation: Situation, is_hopper: bool) -> list[Tiles]:
+    """Narrow products are short, so that many small programs hide their latency best."""
+    others = [Tiles(4, 32, 64), Tiles(4, 32, 32), Tiles(4, 16, 32, resident=False)]
+    return [Tiles(2, 32, 64), *others] if situation.width <= 16 else others
+
+
 def _finish(situation: Situation, is_hopper: bool) -> list[Tiles]:
     """A program adds `step` partial sums at once, for `block` numbers. Small weights have the most partial sums."""
-    by_width = (
-        Tiles(4, 16, 256) if situation.width > 128 else Tiles(4, 32, 128) if situation.width > 64 else Tiles(4, 128, 32)
-    )
-    return [by_width, Tiles(4, 32, 128), Tiles(4, 16, 64)]
+    first = Tiles(4, 16, 256) if situation.width > 128 else Tiles(4, 64, 32)
+    return [first, Tiles(4, 32, 128), Tiles(4, 128, 32)]
 
 
 _SHORTLISTS: dict[str, Callable[[Situation, bool], list[Tiles]]] = {
@@ -111,7 +124,7 @@ _SHORTLISTS: dict[str, Callable[[Situation, bool], list[Tiles]]] = {
     "sums": _sums,
     "product": _product,
     "messages": _messages,
-    "messages_backward": lambda *_: [Tiles(4, 32, 64), Tiles(4, 32, 32), Tiles(4, 16, 32, resident=False)],
+    "messages_backward": _messages_backward,
     "finish": _finish,
     "pool": lambda *_: [Tiles(2), Tiles(4), Tiles(1, block=32)],
     "add_parts": lambda *_: [Tiles(1, block=16)],

@@ -3,7 +3,7 @@
 Work on nodes is too small to fill a GPU, so most of it rides in launches whose main job is on pairs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,8 @@ from g2n2_ext.kernels.passes.buffers import NODES, PAIRS, Region, Saved, as_matr
 from g2n2_ext.kernels.passes.messages import Aggregation
 from g2n2_ext.layout import PairLayout
 
+_PROJECTIONS = ("hadamard_left", "hadamard_right", "product_left", "product_right")
+
 
 def _update_regions(card: Card, channels: int, weights: Any, of_pairs: bool) -> list[Region]:
     regions = mlp.saved_regions(card, channels, weights, of_pairs)
@@ -39,6 +41,20 @@ def _layer_regions(card: Card, weights: Any) -> list[Region]:
     channels, node_channels = weights.product_left.shape[0], weights.lift.shape[1]
     on_nodes = _update_regions(card, node_channels, weights.on_nodes, False)
     return [*_update_regions(card, channels, weights, True), Region("messages", False, node_channels), *on_nodes]
+
+
+class _Ending(NamedTuple):
+    """The last launches of an update's backward pass, in which other jobs may ride."""
+
+    product: Launch
+    sums: Launch
+    finish: Launch
+    grad_lifted: Matrix | None  # the gradient of L5(x), which is written in `product`
+
+    def add_grad_x(self, lift: Symbol, grad_x: Symbol, added: Matrix | None = None) -> None:
+        assert self.grad_lifted is not None  # an update that takes x has a lift
+        output = Output(as_matrix(grad_x), (Weight.of(lift).backward,), added=added)
+        add_linear(self.sums, [self.grad_lifted], [output], NODES)
 
 
 class _Update:
@@ -93,10 +109,8 @@ class _Update:
     def forward(self, out: Matrix) -> Launch:
         """Returns the launch of the projections, which depends on nothing."""
         plan, channels = self.plan, self.rows.width
-        projections, product = (
-            plan.launch("projections", "linear", channels),
-            plan.launch("product", "product", channels),
-        )
+        projections = plan.launch("projections", "linear", channels)
+        product = plan.launch("product", "product", channels)
         self._project(projections, self._hadamard() + self._factors())
         if self.product is not None:
             add_pair_product(product, self.left, self.right, self.product)
@@ -109,14 +123,9 @@ class _Update:
         self.mlp.forward(out)
         return projections
 
-    def backward(
-        self, grad: Matrix, grad_rows: Matrix, grads: Any, earlier: Launch | None = None
-    ) -> tuple[Launch, Launch, Launch, Matrix | None]:
-        """Fills the gradients of the rows and the weights. `earlier` is a launch that could take the projections.
-
-        Returns the last three launches, and the gradient of L5(x), which is written in the first of them.
-        """
-        plan, weights, channels = self.plan, self.weights, self.rows.width
+    def backward(self, grad: Matrix, grad_rows: Matrix, grads: Any, earlier: Launch | None = None) -> _Ending:
+        """Fills the gradients of the rows and the weights. `earlier` is a launch that could take the projections."""
+        plan, channels, hidden = self.plan, self.rows.width, self.weights.hidden.shape[0]
         if self.is_narrow:
             self._project(earlier or plan.launch("projections", "linear", channels), self._hadamard() + self._factors())
         grad_hadamard = self.hadamard and new_matrix(plan, PAIRS, channels)
@@ -126,70 +135,58 @@ class _Update:
         mlp_sums = self.mlp.backward(grad, grad_terms, grad_diagonal)
 
         # A wide layer saves its hidden layer, so it must be done with that one's gradient before it needs more memory.
-        hadamard_launch, early_sums = (
-            plan.launch("hadamard", "linear", channels),
-            plan.launch("mlp_sums", "sums", weights.hidden.shape[0]),
-        )
-        factors_launch, product = (
-            plan.launch("factors", "linear", channels),
-            plan.launch("product_backward", "product", channels),
-        )
-        rows_launch, sums = (
-            plan.launch("grad_rows", "linear", channels),
-            plan.launch("sums", "sums", weights.hidden.shape[0]),
-        )
-        finish = plan.launch("finish", "finish", weights.hidden.shape[0])
+        hadamard = plan.launch("hadamard", "linear", channels)
+        early_sums = plan.launch("mlp_sums", "sums", hidden)
+        factors = plan.launch("factors", "linear", channels)
+        product = plan.launch("product_backward", "product", channels)
+        own_launch = plan.launch("grad_rows", "linear", channels)
+        sums = plan.launch("sums", "sums", hidden)
+        finish = plan.launch("finish", "finish", hidden)
         mlp_sums.add(sums if self.is_narrow else early_sums, finish, grads)
 
         # The gradients of L1(rows) to L4(rows) lie side by side, so that one sum serves these weights.
-        names = ["hadamard_left", "hadamard_right"] * bool(self.hadamard) + ["product_left", "product_right"] * bool(
-            self.product
-        )
+        names = [name for name in _PROJECTIONS if getattr(self.weights, name) is not None]
         joined = new_matrix(plan, PAIRS, len(names) * channels, self.planar)
         grad_of = {name: joined.columns(k * channels, channels) for k, name in enumerate(names)}
         through_hadamard = [
-            Output(grad_of[name], (Weight.of(getattr(weights, other)),), factor=grad_hadamard)
+            Output(grad_of[name], (Weight.of(getattr(self.weights, other)),), factor=grad_hadamard)
             for name, other in (("hadamard_left", "hadamard_right"), ("hadamard_right", "hadamard_left"))
             if name in grad_of
         ]
         if self.is_narrow:
             self._project(product, through_hadamard)
         else:
-            self._project(hadamard_launch, self._hadamard())
-            self._project(factors_launch, self._factors() + through_hadamard)
+            self._project(hadamard, self._hadamard())
+            self._project(factors, self._factors() + through_hadamard)
         if grad_product is not None:
             add_pair_product(product, grad_product, self.right, grad_of["product_left"], transpose_right=True)
             add_pair_product(product, self.left, grad_product, grad_of["product_right"], transpose_left=True)
             if self.planar:
                 add_clear_padding(product, grad_of["product_left"]._replace(width=2 * channels), PAIRS)
         if names:
-            backward = tuple(Weight.of(getattr(weights, name)).backward for name in names)
-            add_linear(rows_launch, list(grad_of.values()), [Output(grad_rows, backward, added=grad_rows)], PAIRS)
+            # Beside the sum, this map finds its input in the L2 cache. At other widths it needs tiles of its own more.
+            to_rows = Output(
+                grad_rows, tuple(Weight.of(getattr(self.weights, name)).backward for name in names), added=grad_rows
+            )
+            add_linear(sums if 8 < channels <= 64 else own_launch, list(grad_of.values()), [to_rows], PAIRS)
             (partials,) = add_sums(sums, joined, [self.rows], PAIRS)
             for k, name in enumerate(names):
                 add_finish(finish, partials.after(k * channels * channels), Weight.of(getattr(grads, name)))
+        ending = _Ending(product, sums, finish, None)
+        return self._lift_backward(grad_diagonal.matrix, grads, ending) if grad_diagonal else ending
 
-        if self.x is None or grad_diagonal is None:
-            return rows_launch, sums, finish, None
+    def _lift_backward(self, grad: Matrix, grads: Any, ending: _Ending) -> _Ending:
+        assert self.x is not None
         lifted = self.saved.matrix("lifted")
-        grad_lifted = new_matrix(plan, NODES, lifted.width)
-        add_linear(
-            rows_launch, [grad_diagonal.matrix], [Output(grad_lifted, (self._on_lifted(weights).backward,))], NODES
-        )
-        add_finish(finish, add_sums(sums, grad_diagonal.matrix, [lifted], NODES)[0], self._on_lifted(grads))
-        add_finish(finish, add_sums(sums, grad_lifted, [self.x], NODES)[0], Weight.of(grads.lift))
-        return rows_launch, sums, finish, grad_lifted
+        grad_lifted = new_matrix(self.plan, NODES, lifted.width)
+        add_linear(ending.product, [grad], [Output(grad_lifted, (self._on_lifted(self.weights).backward,))], NODES)
+        add_finish(ending.finish, add_sums(ending.sums, grad, [lifted], NODES)[0], self._on_lifted(grads))
+        add_finish(ending.finish, add_sums(ending.sums, grad_lifted, [self.x], NODES)[0], Weight.of(grads.lift))
+        return ending._replace(grad_lifted=grad_lifted)
 
 
 def _optional(tensor: Symbol | None) -> Matrix | None:
     return None if tensor is None else as_matrix(tensor)
-
-
-def _add_grad_x(
-    launch: Launch, grad_lifted: Matrix | None, lift: Symbol, grad_x: Symbol, added: Matrix | None = None
-) -> None:
-    assert grad_lifted is not None  # an update that takes x has a lift
-    add_linear(launch, [grad_lifted], [Output(as_matrix(grad_x), (Weight.of(lift).backward,), added=added)], NODES)
 
 
 def update_saved_size(rows: Tensor, x: Tensor | None, weights: UpdateWeights, layout: PairLayout) -> int:
@@ -213,9 +210,9 @@ def update_backward(
     grads = UpdateWeights._make(weight and plan.gradient_of(weight) for weight in weights)
     regions = Saved(plan, _update_regions(plan.card, rows.shape[1], weights, of_pairs), saved)
     passes = _Update(plan, as_matrix(rows), _optional(x), weights, regions, of_pairs)
-    _, sums, _, grad_lifted = passes.backward(as_matrix(grad), as_matrix(grad_rows), grads)
+    ending = passes.backward(as_matrix(grad), as_matrix(grad_rows), grads)
     if grad_x is not None:
-        _add_grad_x(sums, grad_lifted, weights.lift, grad_x)
+        ending.add_grad_x(weights.lift, grad_x)
     return grad_rows, grad_x, grads
 
 
@@ -263,8 +260,7 @@ def g2n2_layer_backward(
     on_pairs = _Update(plan, as_matrix(pairs), as_matrix(x), weights, regions, True)
     if grad_x is None:
         assert grad_pairs is not None
-        _, sums, _, grad_lifted = on_pairs.backward(as_matrix(grad_pairs), as_matrix(for_pairs), grads)
-        _add_grad_x(sums, grad_lifted, weights.lift, for_x)
+        on_pairs.backward(as_matrix(grad_pairs), as_matrix(for_pairs), grads).add_grad_x(weights.lift, for_x)
         return for_x, for_pairs, grads
 
     messages = regions.matrix("messages")
@@ -275,12 +271,12 @@ def g2n2_layer_backward(
     messages_launch, grad_stack = aggregation.backward(
         node_sums.first_launch, grad_messages, total, _optional(grad_pairs)
     )
-    early = plan.launch(
-        "mixing_backward", "sums", grad_stack.width, on_nodes=True
-    )  # for a wide layer, which has no memory to spare
-    rows_launch, sums, finish, grad_lifted = on_pairs.backward(total, as_matrix(for_pairs), grads, messages_launch)
-    node_sums.add(sums, finish, grads.on_nodes)
-    through_messages = aggregation.grad_x(rows_launch if on_pairs.is_narrow else early, grad_stack)
-    aggregation.grad_weight(sums if on_pairs.is_narrow else early, finish, grad_stack, grads.mixing)
-    _add_grad_x(sums, grad_lifted, weights.lift, for_x, through_messages)
+    # On small graphs the stack's gradient is large, and a wide layer has no memory to spare. It then goes first.
+    early = plan.launch("mixing_backward", "sums", grad_stack.width, on_nodes=True)
+    goes_first = not on_pairs.is_narrow and not on_pairs.planar
+    ending = on_pairs.backward(total, as_matrix(for_pairs), grads, messages_launch)
+    node_sums.add(ending.sums, ending.finish, grads.on_nodes)
+    through_messages = aggregation.grad_x(early if goes_first else ending.product, grad_stack)
+    aggregation.grad_weight(early if goes_first else ending.sums, ending.finish, grad_stack, grads.mixing)
+    ending.add_grad_x(weights.lift, for_x, through_messages)
     return for_x, for_pairs, grads

@@ -118,17 +118,13 @@ def ppgn_layer_backward(plan: Plan, grad: Symbol, pairs: Symbol, weights: Any, s
         [Output(grad_product, (on_product.backward,))],
         PAIRS,
     )
-    product_launch, outer_launch = (
-        plan.launch("product_backward", "product", width),
-        plan.launch("grad_hidden", "linear", width),
-    )
+    product_launch = plan.launch("product_backward", "product", width)
+    outer_launch = plan.launch("grad_hidden", "linear", width)
     add_pair_product(product_launch, grad_product, right, grad_left, transpose_right=True, gate=left)
     add_pair_product(product_launch, left, grad_product, grad_right, transpose_left=True, gate=right)
-    pairs_launch, sums, finish = (
-        plan.launch("grad_pairs", "linear", width),
-        plan.launch("sums", "sums", width),
-        plan.launch("finish", "finish"),
-    )
+    pairs_launch = plan.launch("grad_pairs", "linear", width)
+    sums = plan.launch("sums", "sums", width)
+    finish = plan.launch("finish", "finish", 2 * width)
     _add_weight_gradients(sums, finish, as_matrix(grad), skip_inputs, *_map(grads, "skip"))
     terms, backward = [as_matrix(grad)], [on_pairs.backward]
     for side, grad_factor, activated in zip(SIDES, (grad_left, grad_right), hidden, strict=True):

@@ -13,11 +13,9 @@ from g2n2_ext.kernels.passes.messages import Aggregation, add_to_nodes, add_to_p
 @planned(dict(a="pairs", b="pairs"))
 def matmul(plan: Plan, a: Symbol, b: Symbol, transpose_a: bool, transpose_b: bool) -> Symbol:
     out, channels = plan.gradient_of(a), a.shape[1]
-    to_planes, product, to_rows = (
-        plan.launch("to_planes", "rows"),
-        plan.launch("product", "product", channels),
-        plan.launch("to_rows", "rows"),
-    )
+    to_planes = plan.launch("to_planes", "rows")
+    product = plan.launch("product", "product", channels)
+    to_rows = plan.launch("to_rows", "rows")
     if uses_planes(plan):
         left, right, planes = (new_matrix(plan, PAIRS, channels, planar=True) for _ in range(3))
         add_copy(to_planes, as_matrix(a), left, PAIRS)
@@ -71,10 +69,8 @@ def aggregate(plan: Plan, pairs: Symbol, x: Symbol, weight: Symbol) -> Symbol:
 @planned(dict(grad="nodes", pairs="pairs", x="nodes"))
 def aggregate_backward(plan: Plan, grad: Symbol, pairs: Symbol, x: Symbol, weight: Symbol) -> tuple:
     grad_pairs, grad_x, grad_weight = map(plan.gradient_of, (pairs, x, weight))
-    aggregation, mixing = (
-        Aggregation(plan, as_matrix(pairs), as_matrix(x), weight),
-        plan.launch("mixing", "linear", x.shape[1]),
-    )
+    aggregation = Aggregation(plan, as_matrix(pairs), as_matrix(x), weight)
+    mixing = plan.launch("mixing", "linear", x.shape[1])
     launch, grad_stack = aggregation.backward(mixing, as_matrix(grad), as_matrix(grad_pairs), None)
     add_clear_padding(launch, as_matrix(grad_pairs), PAIRS)
     sums, finish = plan.launch("mixing_backward", "sums", grad_stack.width), plan.launch("finish", "finish")

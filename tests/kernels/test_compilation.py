@@ -19,13 +19,13 @@ def compiled_for(capability, *steps):
     return launches
 
 
-def test_every_job_compiles_for_hopper_and_a_narrow_layer_has_twelve_launches():
+def test_every_job_compiles_for_hopper_and_a_narrow_layer_has_eleven_launches():
     launches = compiled_for(90)
     source = "".join(path.read_text() for path in Path(__file__).parents[2].glob("kernels/jobs/*.py"))
     assert {job for found in launches for job in found["jobs"]} == set(
         re.findall(r"def (\w+)\(program, programs", source)
     )
-    assert sum(found["step"] == "narrow" for found in launches) == 12
+    assert sum(found["step"] == "narrow" for found in launches) == 11
 
 
 @pytest.mark.parametrize(("capability", "steps"), [(86, ("narrow", "wide", "matmul")), (80, ("ppgn",))])

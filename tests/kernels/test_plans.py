@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from g2n2_ext import PairLayout, pair_matmul, use_backend
+from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.measure import peak_memory
+from g2n2_ext.bench.workloads import select_workloads
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
 from tests.targets import outputs_and_gradients
 
@@ -20,6 +22,7 @@ from g2n2_ext.files import claim_output  # noqa: E402
 from g2n2_ext.kernels.launching import building, cards, compiling, planned, tiles, tuning, winners  # noqa: E402
 from g2n2_ext.kernels.launching.machine_code import Findings  # noqa: E402
 
+PACKED_BYTES = 1909 * 2**20  # `g2n2 bench stack-512 --baselines packed`
 pytestmark = pytest.mark.usefixtures("interpreted_gpu")
 
 
@@ -61,18 +64,12 @@ def test_fifty_new_batches_build_one_plan_for_each_pass_and_size_class(idle_kern
     assert sorted(built) == sorted(2 * list(classes))
 
 
-def test_three_layers_hold_under_thirty_numbers_for_each_pair_and_channel(idle_kernels):
-    """The packed baseline holds 90."""
-    layers, layout = [G2N2Layer(32, 32, 32, 32) for _ in range(3)], PairLayout.from_sizes([16, 18, 20] * 170)
-
-    def stack(*state):
-        for layer in layers:
-            state = layer(*state, layout)
-        return state
-
-    features = torch.randn(layout.num_nodes, 32), torch.randn(layout.num_pairs, 32)
-    peak = peak_memory(partial(outputs_and_gradients, stack, features), torch.device("cpu"))
-    assert 10 < peak / features[1].nbytes < 30
+@pytest.mark.parametrize("capability", [86, 90])
+def test_three_layers_need_a_third_of_the_packed_baselines_memory(capability, idle_kernels, monkeypatch):
+    monkeypatch.setattr(cards, "stand_in", cards.stand_in._replace(capability=capability))
+    (workload,) = [workload for workload in select_workloads(["memory"]) if workload.name == "stack-512"]
+    (ours,) = LayerProblem(workload, torch.device("cpu"), "float32").contenders([])
+    assert 0.2 < peak_memory(ours.prepare(), torch.device("cpu")) / PACKED_BYTES <= 1 / 3
 
 
 def test_a_trial_passes_right_kernels_and_leaves_the_generator_alone():
@@ -131,10 +128,10 @@ def square_of_ones():
     "fault", [(Findings(99, 0, True), 0), (Findings(99, 0, False), 2**20), (Findings(255, 8, False), 0)]
 )
 def test_tiles_that_are_miscompiled_too_large_or_spill_are_never_bound(fault, monkeypatch):
-    first = tiles.Tiles(4, 4, 4)
+    first = tiles.Tiles(4, 8, 2)
     bound = fake_compiler(monkeypatch, lambda launch: fault if launch.tiles == first else (Findings(99, 0, False), 0))
     assert square_of_ones().tolist() == [[2]] * 4
-    assert bound == [tiles.Tiles(4, 2, 4)]
+    assert bound == [tiles.Tiles(4, 4, 4)]
 
 
 def test_a_launch_whose_tiles_are_all_miscompiled_runs_on_the_reference(monkeypatch):
@@ -154,9 +151,9 @@ def test_a_compiler_that_fails_gives_a_warning_and_right_results(monkeypatch):
 
 
 def test_tuning_keeps_the_fastest_tiles_that_are_right(monkeypatch):
-    fastest, wrong = tiles.Tiles(4, 2, 4), tiles.Tiles(4, 1, 4)
+    fastest, wrong = tiles.Tiles(4, 4, 4), tiles.Tiles(4, 2, 4)
     skip_launches(monkeypatch, lambda launch: launch.tiles == wrong)
-    times = iter([10, 5])  # the wrong tiles come third, and must not be timed
+    times = iter([10, 5, 4.9])  # the wrong tiles come third, and must not be timed; the last gain too little
     monkeypatch.setattr(tuning, "microseconds", lambda launch, device: next(times))
     with tuning.tuning(deadline=float("inf")) as outcomes:
         square_of_ones()
