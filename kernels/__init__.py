@@ -5,14 +5,7 @@ passes/     which jobs each op launches, forward and backward
 launching/  launch plans: how a pass is compiled, checked and called
 """
 
-from g2n2_ext.backends.reference import (
-    attention,
-    attention_backward,
-    attention_saved_size,
-    triangle,
-    triangle_backward,
-    triangle_saved_size,
-)
+from g2n2_ext.kernels.passes.attention import attention, attention_backward, attention_saved_size
 from g2n2_ext.kernels.passes.g2n2 import (
     g2n2_layer,
     g2n2_layer_backward,
@@ -32,6 +25,7 @@ from g2n2_ext.kernels.passes.primitives import (
     pool,
     pool_backward,
 )
+from g2n2_ext.kernels.passes.triangle import triangle, triangle_backward, triangle_saved_size
 
 __all__ = [
     "aggregate",

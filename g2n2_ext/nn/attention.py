@@ -77,9 +77,19 @@ class EdgeTransformerLayer(nn.Module):
         self.attention = EdgeAttention(pair_out, heads, attention_dropout)
         self.widen, self.narrow = nn.Linear(pair_out, 2 * pair_out), nn.Linear(2 * pair_out, pair_out)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(pair_out), nn.LayerNorm(pair_out)
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Attention averages products over a graph's nodes, so with torch's defaults, which are smaller and have
+        biases, its signal is lost and the model learns no cycles. Without biases, pairs of zeros stay zero."""
         _reset(self)
+        for linear in self.attention.linears.modules():
+            if isinstance(linear, nn.Linear):
+                nn.init.xavier_uniform_(linear.weight)
+        if self.embed is not None:
+            nn.init.normal_(self.embed.weight)
+        for biased in filter(None, (self.embed, self.widen, self.narrow)):
+            nn.init.zeros_(biased.bias)
 
     def forward(self, pairs: Tensor, layout: PairLayout) -> Tensor:
         pairs = layout.mask_pairs(pairs) if self.embed is None else _apply(self.embed, pairs, layout)

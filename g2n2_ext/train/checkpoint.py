@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from g2n2_ext.data import Encoding
-from g2n2_ext.nn import G2N2, PPGN
+from g2n2_ext.nn import G2N2, PPGN, EdgeTransformer
 from g2n2_ext.nn.model import PairModel
 from g2n2_ext.train.checkpoint_file import load_checkpoint, save_checkpoint
 from g2n2_ext.train.settings import Settings
@@ -24,6 +24,8 @@ WRITING_SHARE = 0.05  # of the run's time, at most
 def build_model(settings: Settings, encoding: Encoding) -> PairModel:
     """A new model on the CPU, whose weights depend on the seed alone."""
     build: Callable[..., PairModel] = PPGN if settings.model == "ppgn" else G2N2
+    if settings.model == "edge-transformer":
+        build = functools.partial(EdgeTransformer, heads=settings.attention_heads)
     if settings.grammar is not None:
         from g2n2_ext.grammar import GrammarModel, parse_grammar
 

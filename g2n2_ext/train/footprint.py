@@ -28,6 +28,8 @@ def bytes_a_pair(settings: Settings, encoding: Encoding, training: bool) -> int:
     floats = 32 + 2 * inputs  # the batch's own pairs and indices
     if settings.model == "ppgn":
         floats += (9 + 6 * settings.layers if training else 10) * width
+    elif settings.model == "edge-transformer":
+        floats += (6 + 14 * settings.layers if training else 10) * width
     elif matrices:
         widths = [inputs] + [width] * (settings.layers - 1)  # that each layer reads
         kept = (
@@ -61,9 +63,8 @@ def check_training_fits(graphs: Graphs, settings: Settings, encoding: Encoding, 
     cost = bytes_a_pair(settings, encoding, training=True)
     affordable, largest = (free - fixed) // cost, int(graphs.sizes.max())
     if largest**2 > affordable:
-        narrower = (
-            replace(settings, pair_width=width) for width in range(settings.pair_width or settings.width, 0, -1)
-        )
+        widths = filter(settings.suits_heads, range(settings.pair_width or settings.width, 0, -1))
+        narrower = (replace(settings, pair_width=width) for width in widths)
         fitting = (s.pair_width for s in narrower if largest**2 * bytes_a_pair(s, encoding, True) <= free - fixed)
         remedy = f"add --pair-width {width}, or " if (width := next(fitting, None)) else ""
         raise _too_large(graphs, "training", fixed + largest**2 * cost, free, affordable, remedy)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-MODELS = ("g2n2", "ppgn", "grammar")
+MODELS = ("g2n2", "ppgn", "edge-transformer", "grammar")
 REDUCTIONS = ("sum", "mean", "max")
 NORMS = ("none", "layer", "graph")
 TASKS, SPLITS = ("regression", "binary", "classes"), ("random", "scaffold")
@@ -23,6 +23,7 @@ class Settings:
     reduce: str | None = None  # None leaves it to `for_task`
     residual: bool = False
     norm: str | None = None  # None leaves it to the model
+    attention_heads: int = 8  # for model="edge-transformer"
     epochs: int = 30
     batch_size: int = 32
     max_pairs: int = 2**19
@@ -44,7 +45,7 @@ class Settings:
             if getattr(self, name) not in (*choices, None):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if (self.model == "grammar") != (self.grammar is not None):
-            raise ValueError("give either --model g2n2, --model ppgn or --grammar FILE")
+            raise ValueError("give either --model g2n2, ppgn or edge-transformer, or --grammar FILE")
         if self.split_column and self.split:
             raise ValueError("give either --split or --split-column")
         if self.folds and (self.split_column or self.split == "scaffold"):
@@ -54,6 +55,7 @@ class Settings:
             ("width", self.width, 1, MAX_WIDTH),
             ("pair width", self.pair_width, 1, MAX_WIDTH),
             *(("a head width", width, 1, MAX_HEAD_WIDTH) for width in self.head),
+            ("attention heads", self.attention_heads, 1, MAX_WIDTH),
             ("epochs", self.epochs, 1, math.inf),
             ("batch size", self.batch_size, 1, math.inf),
             ("max pairs", self.max_pairs, 1, math.inf),
@@ -66,8 +68,13 @@ class Settings:
             if value is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high:,}"
                 raise ValueError(f"{name} must be {allowed}, not {value}")
+        if not self.suits_heads(width := self.pair_width or self.width):
+            raise ValueError(f"{self.attention_heads} --attention-heads do not divide the width of the pairs, {width}")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning rate must be positive and finite, not {self.learning_rate}")
+
+    def suits_heads(self, pair_width: int) -> bool:
+        return self.model != "edge-transformer" or pair_width % self.attention_heads == 0
 
     def for_task(self, classification: bool) -> Self:
         """With the pooling settled, so that a checkpoint records it.

@@ -92,17 +92,37 @@ def dot(lefts, rights):
 
 
 @triton.jit
+def _reciprocal(x):
+    if INTERPRETED:
+        return 1.0 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def gelu_and_slope(z):
     """Exact GELU and its derivative. Abramowitz and Stegun's erf (7.1.26, error 1.5e-7) shares their exponential."""
-    t = 1.0 + 0.2316418883 * tl.abs(z)
-    t = (
-        1.0 / t
-        if INTERPRETED
-        else tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [t], tl.float32, True, 1)
-    )
+    t = _reciprocal(1.0 + 0.2316418883 * tl.abs(z))
     bell = tl.exp2(z * z * -0.7213475204)
     tail = ((((0.5307027145 * t - 0.7265760135) * t + 0.7107068705) * t - 0.142248368) * t + 0.127414796) * t * bell
     return tl.maximum(z, 0.0) - tl.abs(z) * tail, tl.where(z > 0, 1.0 - tail, tail) + z * bell * 0.3989422804
+
+
+@triton.jit
+def fast_exp2(x):
+    """One instruction, which gives 0 for results below the normal numbers."""
+    if INTERPRETED:
+        return tl.exp2(x)
+    else:
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid_and_complement(x):
+    """They add up to 1, and each is accurate when it is small."""
+    tail = fast_exp2(tl.abs(x) * -1.4426950408889634)
+    larger = _reciprocal(1.0 + tail)
+    return tl.where(x < 0, tail * larger, larger), tl.where(x < 0, larger, tail * larger)
 
 
 @triton.jit

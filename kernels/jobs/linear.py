@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from g2n2_ext.kernels.jobs.arithmetic import PIECES, dot, end_of_stretch, split, tile_clocks
+from g2n2_ext.kernels.jobs.arithmetic import PIECES, dot, end_of_stretch, sigmoid_and_complement, split, tile_clocks
 from g2n2_ext.kernels.jobs.matrices import (
     Diagonal,
     Matrix,
@@ -36,6 +36,14 @@ MOST_ACCUMULATED = 256  # columns of results in registers at once
 MOST_ABREAST = tl.constexpr(4)  # blocks of columns; more would not divide a GPU evenly
 
 
+class Logits(NamedTuple):
+    """In the backward pass of values ⊙ sigmoid(logits), the logits' gradient as a second result."""
+
+    grad: Matrix
+    forward: Matrix  # the values, or if `is_gated` their products with the sigmoid
+    is_gated: bool = False
+
+
 class Output(NamedTuple):
     """A result, and the steps that make it, in the order in which they apply."""
 
@@ -43,6 +51,8 @@ class Output(NamedTuple):
     weights: tuple[Any, ...]  # one for each input
     second_weights: tuple[Any, ...] = ()  # the result of these multiplies the first, element by element
     factor: Matrix | None = None  # so does this
+    sigmoid: bool = False  # before those products, the result of the last weights goes through a sigmoid
+    logits: Logits | None = None  # `factor` is then the incoming gradient, and the result that of the values
     added: Matrix | None = None  # may be the target itself
     diagonal: Diagonal | None = None  # added to the pairs (i, i)
     bias: Pointer | None = None
@@ -93,6 +103,8 @@ def _load_operands(job, output, first, count, column):
     factor = 0 if output.factor is None else load(output.factor, first, count, column, ROWS, job.block)
     added = 0 if output.added is None else load(output.added, first, count, column, ROWS, job.block)
     gate = 0 if output.gate is None else load(output.gate, first, count, column, ROWS, job.block)
+    if output.logits is not None:  # a sigmoid's gradient takes the place of a ReLU's
+        gate = load(output.logits.forward, first, count, column, ROWS, job.block)
     return factor, added, gate, 0 if output.diagonal is None else load_sources(output.diagonal, first, count, ROWS)
 
 
@@ -101,6 +113,14 @@ def _finish(job, output, results, operands, first, count, column, part):
     """The epilogue. `results` are the products with the output's weights and with its second weights."""
     ROWS: tl.constexpr = job.tile_rows
     factor, added, gate, sources = operands
+    if output.sigmoid:
+        opened, closed = sigmoid_and_complement(results[len(results) - 1])
+        results = (results[0], opened) if len(results) > 1 else (opened,)
+        if output.logits is not None:
+            slope = (
+                factor.to(tl.float32) * gate.to(tl.float32) * (closed if output.logits.is_gated else opened * closed)
+            )
+            store(output.logits.grad, first, count, column, slope)
     tile = results[0] * results[1] if len(results) > 1 else results[0]
     if output.factor is not None:
         tile *= factor.to(tl.float32)

@@ -74,7 +74,7 @@ def _example(tree: Any) -> Any:
         return _Address(tree.dtype, 0 if tree.is_aligned else tree.dtype.itemsize)
     if isinstance(tree, Size):
         return 2**32 if tree.multiple % 16 == 0 else 17  # the former are the pitches of planes, and need 64 bits
-    return tl.constexpr(tree) if isinstance(tree, int | str) else tree
+    return tl.constexpr(tree) if isinstance(tree, int | float | str) else tree
 
 
 @functools.cache

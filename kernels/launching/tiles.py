@@ -125,6 +125,10 @@ _SHORTLISTS: dict[str, Callable[[Situation, bool], list[Tiles]]] = {
     "product": _product,
     "messages": _messages,
     "messages_backward": _messages_backward,
+    # `step` and `block` are the height and the width of a thread's block of pairs.
+    "attention": lambda *_: [Tiles(2, 4, 2), Tiles(2, 2, 2), Tiles(4, 1, 1)],
+    "attention_backward": lambda *_: [Tiles(2, 2, 2), Tiles(2, 1, 2), Tiles(4, 1, 1)],
+    "row_norm": lambda *_: [Tiles(4), Tiles(4, block=32), Tiles(4, block=16)],
     "finish": _finish,
     "pool": lambda *_: [Tiles(2), Tiles(4), Tiles(1, block=32)],
     "add_parts": lambda *_: [Tiles(1, block=16)],

@@ -104,6 +104,7 @@ def test_default_task(g2n2):
         (["train", "missing.zip"], "no file or folder 'missing.zip'"),
         (["train", "toy/toy_A.txt"], "neither a folder nor an intact zip"),
         (["train", "toy", "--model", "gcn"], "model must be one of"),
+        (["train", "toy", "--model", "edge-transformer", "--width", "12"], "do not divide"),
         (["train", "toy", "--model", "ppgn", "--grammar", "gcn"], "give either"),
         (["train", "toy", "--grammar", "L3"], "reduce the grammar first"),
         (["train", "toy", "--grammar", "missing.grammar"], "missing.grammar"),

@@ -90,6 +90,22 @@ def test_a_drop_in_takes_the_state_dict_and_gives_the_numbers(published, drop_in
     assert_same(ours, theirs, call)
 
 
+@pytest.mark.parametrize(("published", "drop_in", "call"), CASES.values(), ids=CASES)
+def test_patch_finds_the_drop_in_and_keeps_the_numbers(published, drop_in, call):
+    model = nn.Sequential(theirs := randomised(published()))
+    assert dropin.patch(model, verbose=False) == {"0": type(drop_in()).__name__}
+    assert getattr(model[0], "dropout", None) == getattr(drop_in(), "dropout", None)
+    assert_same(model[0], theirs, call)
+
+
+def test_patch_keeps_the_eps_of_a_triangle_module():
+    published, _, call = CASES["outgoing"]
+    model = nn.Sequential(theirs := randomised(published()))
+    theirs.norm_out.eps = 1e-3
+    dropin.patch(model, verbose=False)
+    assert_same(model[0], theirs, call)
+
+
 def test_attention_drops_out_only_in_training():
     layer, x = dropin.EdgeAttention(6, 2, 0.5), torch.randn(1, 5, 5, 6)
     assert not torch.equal(layer(x, x, x), layer(x, x, x))

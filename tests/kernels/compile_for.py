@@ -10,12 +10,13 @@ from functools import partial
 import torch
 
 from benchmarks.gpu_model.absent_gpu import compiling_only
-from g2n2_ext import use_backend
+from g2n2_ext import pair_attention, use_backend
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
 from tests.ops import cases
 from tests.targets import Target, outputs_and_gradients
 
 MOLECULES, LARGE = [18] * 64, [130]
+WITH_DROPOUT = cases.attention(64, 8)._replace(op=lambda layout, *inputs: pair_attention(*inputs, layout, 8, 0.2))
 
 
 def layer_step(layer, widths, sizes, dtype):
@@ -38,6 +39,8 @@ STEPS = {
     "widest": partial(op_step, cases.node_update(130, 520, 70), MOLECULES, torch.float32),
     "matmul": partial(op_step, cases.matmul(3), LARGE, torch.float32),
     "matvec": partial(op_step, cases.matvec(3, 5), MOLECULES, torch.float16),
+    "attention": partial(op_step, WITH_DROPOUT, MOLECULES, torch.float32),
+    "triangle": partial(op_step, cases.triangle(64, incoming=False), LARGE, torch.bfloat16),
     "pool": partial(op_step, cases.pool(64, "node", "max"), MOLECULES, torch.float32),
 }
 

@@ -18,6 +18,8 @@ def test_a_large_graph_among_small_ones(name, target):
 
 
 def test_triangle_multiplication_on_planes(target):
+    if target.interpreted and target.dtype != torch.float32:
+        pytest.skip("too slow in the interpreter")
     check(cases.triangle(5, incoming=True), target, [50])
 
 

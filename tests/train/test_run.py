@@ -50,7 +50,7 @@ def without_times(value):
 
 
 @pytest.mark.parametrize("regression", [False, True])
-@pytest.mark.parametrize("model", ["g2n2", "ppgn"])
+@pytest.mark.parametrize("model", ["g2n2", "ppgn", "edge-transformer"])
 def test_it_learns_and_the_checkpoint_gives_the_reported_scores(tmp_path, device, regression, model):
     graphs = random_graphs(SIZES * 4, regression=regression)
     metrics = train_run(graphs, replace(SMALL, model=model, epochs=8), tmp_path, Ranks(device))

@@ -196,16 +196,19 @@ struct Backward : Pass {
   Real* incoming;  // [heads, rows, depth + EXTRAS]
 
   struct Side {
-    Vec* vectors;  // [n, depth, PARTS]
+    Vec* vectors;  // for each line, [depth, PARTS]
     Bits* dropout_keys;
   };
   struct Worker {
     Side rows, columns;
   };
 
+  // In vectors. The spare one keeps a block's lines from sharing their low address bits, which stalls loads.
+  Index line_size() const { return depth * PARTS + 1; }
+
   template <int I, int J>
   G2N2_INLINE void run_block(const Slab& slab, Index i, Index j, const Worker& worker) const {
-    const Index d = depth, width = d + EXTRAS, line = d * PARTS, down = slab.n * width;
+    const Index d = depth, width = d + EXTRAS, line = line_size(), down = slab.n * width;
     const Real* grad = incoming + (slab.head * rows + slab.first_pair + i * slab.n + j) * width;
     Vec *const of_rows = worker.rows.vectors + i * line, *const of_columns = worker.columns.vectors + j * line;
     Vec score[I][J] = {}, slope[I][J] = {};
@@ -256,7 +259,7 @@ struct Backward : Pass {
 
   void load_side(const Slab& slab, Real* scored, Real* mixed, bool of_columns, Side side) const {
     for (Index line = 0; line < slab.n; ++line) {
-      Vec* vectors = side.vectors + line * depth * PARTS;
+      Vec* vectors = side.vectors + line * line_size();
       to_vectors(slab, part(scored, slab, line, of_columns), vectors + SCORED, PARTS);
       to_vectors(slab, part(mixed, slab, line, of_columns), vectors + MIXED, PARTS);
       for (Index c = 0; c < depth; ++c) vectors[c * PARTS + GRAD_SCORED] = vectors[c * PARTS + GRAD_MIXED] = Vec{};
@@ -268,7 +271,7 @@ struct Backward : Pass {
 
   void store_side(const Slab& slab, Real* scored, Real* mixed, bool of_columns, Side side) const {
     for (Index line = 0; line < slab.n; ++line) {
-      const Vec* vectors = side.vectors + line * depth * PARTS;
+      const Vec* vectors = side.vectors + line * line_size();
       from_vectors(slab, vectors + GRAD_SCORED, PARTS, part(scored, slab, line, of_columns));
       from_vectors(slab, vectors + GRAD_MIXED, PARTS, part(mixed, slab, line, of_columns));
     }
@@ -319,7 +322,7 @@ void attention_backward(Batch batch, AttentionShape shape, AttentionInputs input
   const Backward pass{{batch, inputs, {shape, seed}, C, shape.heads}, grads, incoming};
   const Index d = pass.depth;
   const auto take_side = [&] {
-    return Backward::Side{scratch.take<Vec>(pass.largest * d * Backward::PARTS), scratch.take<Bits>(pass.largest)};
+    return Backward::Side{scratch.take<Vec>(pass.largest * pass.line_size()), scratch.take<Bits>(pass.largest)};
   };
   const auto* workers = per_thread(scratch, pass.threads, [&] { return Backward::Worker{take_side(), take_side()}; });
   Real* const results[] = {grads.query, grads.key, grads.left, grads.right};
