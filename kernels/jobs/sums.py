@@ -196,28 +196,40 @@ def add_sums(
 def finish(program, programs, job):
     """Each program adds up the partial sums of a block of one gradient's elements."""
     element, run = tl.arange(0, job.block), tl.arange(0, job.depth)[:, None]
-    partials, target, count, size = job.gradients[0].partials.data, job.gradients[0].target.data, 0, 0
-    place, remaining = element, 0
-    for k in tl.static_range(len(job.gradients)):
-        if (program >= job.gradients[k].first_program) & (program < job.gradients[k].end_program):
-            partials, count, size, target, place, remaining = _locate(job.gradients[k], program, job.block)
+    partials, runs, size, remaining = _locate(job.gradients[0], program, job.block)
+    for k in tl.static_range(1, len(job.gradients)):
+        if program >= job.gradients[k].first_program:
+            partials, runs, size, remaining = _locate(job.gradients[k], program, job.block)
     if job.in_vectors:
         partials, size, remaining = tl.multiple_of(partials, 16), size // 4 * 4, remaining // 4 * 4
-    total = tl.zeros((job.depth, job.block), tl.float32)
-    for first in range(0, count, job.depth):
+    totals = tl.zeros((job.depth, job.block), tl.float32)
+    for first in range(0, runs, job.depth):
         at = partials + (first + run).to(tl.int64) * size + element[None, :]
-        total += tl.load(at, mask=(first + run < count) & (element < remaining)[None, :], other=0.0)
-    tl.store(target + place, tl.sum(total, 0).to(target.dtype.element_ty), mask=element < remaining)
+        totals += tl.load(at, mask=(first + run < runs) & (element < remaining)[None, :], other=0.0)
+    total = tl.sum(totals, 0)
+    for k in tl.static_range(len(job.gradients)):
+        if (program >= job.gradients[k].first_program) & (program < job.gradients[k].end_program):
+            _store_gradient(job.gradients[k].target, (program - job.gradients[k].first_program) * job.block, total)
 
 
 @triton.jit
 def _locate(gradient, program, BLOCK: tl.constexpr):
     first = (program - gradient.first_program) * BLOCK
-    element, remaining = first + tl.arange(0, BLOCK), gradient.target.outs.length * gradient.target.ins.length - first
-    left, right = element // gradient.target.ins.length, element % gradient.target.ins.length
-    place = offsets(gradient.target.outs, left) + offsets(gradient.target.ins, right)
-    size = tl.full((), gradient.partials.size, tl.int32)
-    return gradient.partials.data + first, gradient.partials.runs, size, gradient.target.data, place, remaining
+    remaining = -first + gradient.target.outs.length * gradient.target.ins.length
+    return (
+        gradient.partials.data + first,
+        gradient.partials.runs,
+        tl.full((), gradient.partials.size, tl.int32),
+        remaining,
+    )
+
+
+@triton.jit
+def _store_gradient(target, first, total):
+    element = first + tl.arange(0, total.shape[0])
+    left, right = element // target.ins.length, element % target.ins.length
+    at = target.data + offsets(target.outs, left) + offsets(target.ins, right)
+    tl.store(at, total.to(target.data.dtype.element_ty), mask=left < target.outs.length)
 
 
 def add_finish(launch: Launch, partials: Partials, target: Weight) -> None:

@@ -69,7 +69,9 @@ def build(
     It starts from the `preferred` tiles for its situation, which are by default the winners of `g2n2 tune`.
     """
     card, symbols = card_of(named["layout"].device), _symbols(named, units)
-    features_first = tuple(symbols[name] for name in sorted(symbols, key=lambda name: name not in units))
+    features_first = tuple(
+        symbols[name] for name in sorted(symbols, key=lambda name: (name not in units, name == "weights"))
+    )
     arguments = [leaf for leaf in leaves(features_first) if isinstance(leaf, Symbol)]
     dtype = arguments[0].dtype
     choices = dict(winners.of(card) if preferred is None else preferred)

@@ -109,7 +109,9 @@ def parameter_kinds(kernel: Any) -> list[str]:
 def bind(compiled: Compiled) -> Bound:
     """Loads a kernel. Its launcher is Triton's, built for the run-time parameters alone: no call walks a constant."""
     kernel, driver = compiled.kernel, triton.runtime.driver.active
-    launcher = driver.launcher_cls(SimpleNamespace(signature=dict(enumerate(parameter_kinds(kernel)))), kernel.metadata)
+    # As a plain integer an address takes the same eight bytes, and none of the launcher's code for tensors.
+    kinds = ["u64" if kind.startswith("*") else kind for kind in parameter_kinds(kernel)]
+    launcher = driver.launcher_cls(SimpleNamespace(signature=dict(enumerate(kinds))), kernel.metadata)
     loaded = driver.utils.load_binary(kernel.name, kernel.kernel, kernel.metadata.shared, driver.get_current_device())
     no_hooks = None, None, None
     return _unwrapped(Bound(launcher, (loaded[1], kernel.packed_metadata, *no_hooks), compiled.capacity), kernel)

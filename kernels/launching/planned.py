@@ -15,12 +15,14 @@ from g2n2_ext.kernels.launching import building, trial
 from g2n2_ext.kernels.launching.building import Built, Unusable
 from g2n2_ext.kernels.launching.cards import card_of
 from g2n2_ext.kernels.launching.tiles import SizeClass
-from g2n2_ext.torch_internals import current_stream
+from g2n2_ext.torch_internals import current_stream, likeness_test
 
 MOST_PAIRS = 2**31 - 2**24  # a loop over tiles counts rows in 32 bits, up to one stride past the last
+MOST_RECENT = 16  # kinds of call in one size class, as from the layers of a few models
 
 EVERY: list["Planned"] = []
 before_building: Callable[["Planned", dict[str, Any], SizeClass], None] | None = None  # where `g2n2 tune` steps in
+_OPTION_TYPES = bool, str, int, float
 _lock = threading.RLock()  # backward passes come from autograd's threads
 _matmul_settings = torch.backends.cuda.matmul
 
@@ -52,8 +54,13 @@ class Planned:
         self.plans: dict[tuple, Built] = {}
         self.distrusted: set[tuple] = forward.distrusted if forward else set()
         self._layout_at = self.parameters.index("layout")
-        self._features_at = [place for place, name in enumerate(self.parameters) if name in units]
-        self._others_at = [place for place, name in enumerate(self.parameters) if name not in (*units, "layout")]
+        self._recent: dict[tuple, list[tuple[Callable[..., bool], Built]]] = {}
+        kinds = {name: parameter.annotation for name, parameter in inspect.signature(describe).parameters.items()}
+        self._options_at = [place for place, name in enumerate(self.parameters) if kinds.get(name) in _OPTION_TYPES]
+        self._weights_at = self.parameters.index("weights") if "weights" in self.parameters else None
+        others = self._layout_at, self._weights_at, *self._options_at
+        tensors_at = [place for place in range(len(self.parameters)) if place not in others]
+        self._tensors_at = sorted(tensors_at, key=lambda place: self.parameters[place] not in units)
         EVERY.append(self)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -63,35 +70,50 @@ class Planned:
         num_nodes, num_pairs = layout.num_nodes, layout.num_pairs
         if not 0 < num_pairs <= MOST_PAIRS:
             return self._fall_back(arguments)
-        key, tensors = self.signature(arguments, SizeClass.of(num_nodes, num_pairs))
-        built = self.plans.get(key) or self._admit(key, arguments)
-        if built is None:
-            return self._fall_back(arguments)
+        tensors, options = self._sort(arguments)
+        call = SizeClass.of(num_nodes, num_pairs), _matmul_settings.fp32_precision, *options
+        for is_like, built in self._recent.get(call, ()):  # noqa: B007
+            if is_like(*tensors):
+                break
+        else:
+            if (found := self._find(call, arguments)) is None:
+                return self._fall_back(arguments)
+            built = found
         index = tensors[0].get_device()
         return built.run(current_stream(index) if index >= 0 else 0, layout, num_nodes, num_pairs, *tensors)
 
+    def _sort(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+        """A call's tensors, features first, and all else that tells it from another: options, and what is None."""
+        given = [arguments[place] for place in self._tensors_at]
+        if self._weights_at is not None:
+            given += arguments[self._weights_at]
+        tensors, options = [each for each in given if each is not None], [arguments[at] for at in self._options_at]
+        if len(tensors) < len(given):
+            options += [each is None for each in given]
+        return tensors, options
+
     def signature(self, arguments: Sequence[Any], size_class: SizeClass) -> tuple[tuple, list[Tensor]]:
-        """All that a plan depends on, starting with the size class, and the call's tensors: features, then weights."""
-        key: list[Any] = [size_class, _matmul_settings.fp32_precision]
-        tensors: list[Tensor] = []
-        for place in self._features_at:
-            if (feature := arguments[place]) is None:
-                key.append(None)
-            else:
-                tensors.append(feature)
-                key.append((feature.dtype, tuple(feature.shape)[1:]))
-        for place in self._others_at:
-            value = arguments[place]
-            if isinstance(value, tuple):
-                key += [None if weight is None else (weight.shape, weight.dtype) for weight in value]
-                tensors += [weight for weight in value if weight is not None]
-            elif isinstance(value, Tensor):
-                key += value.shape, value.dtype
-                tensors.append(value)
-            else:
-                key.append(value)
-        key.append(tensors[0].device)
-        return tuple(key), tensors
+        """All that a plan depends on, starting with the size class, and the call's tensors."""
+        (tensors, options), count = self._sort(arguments), self._feature_count(arguments)
+        kinds = [(tensor.dtype, tensor.shape[place < count :]) for place, tensor in enumerate(tensors)]
+        return (size_class, _matmul_settings.fp32_precision, *options, *kinds, tensors[0].device), tensors
+
+    def _feature_count(self, arguments: Sequence[Any]) -> int:
+        return sum(
+            value is not None for name, value in zip(self.parameters, arguments, strict=True) if name in self.units
+        )
+
+    def _find(self, call: tuple, arguments: Sequence[Any]) -> Built | None:
+        """The slow way to a plan. Later calls like this one are then recognised in C++."""
+        key, tensors = self.signature(arguments, call[0])
+        built, count = self.plans.get(key) or self._admit(key, arguments), self._feature_count(arguments)
+        if key in self.plans and (is_like := likeness_test(tensors[:count], tensors[count:])):
+            self._recent[call] = [(is_like, self.plans[key]), *self._recent.get(call, ())][:MOST_RECENT]
+        return built
+
+    def forget(self) -> None:
+        self.plans.clear()
+        self._recent.clear()
 
     def _admit(self, key: tuple, arguments: Sequence[Any]) -> Built | None:
         """Builds a plan and tries it out. None means that the reference must serve this op at these widths."""
@@ -147,7 +169,7 @@ class Planned:
         self.distrusted.add(subject)
         for relative in EVERY:
             if relative.distrusted is self.distrusted:
-                relative.plans.clear()
+                relative.forget()
 
     def _fall_back(self, arguments: Sequence[Any]) -> Any:
         results, named = self.reference(*arguments), dict(zip(self.parameters, arguments, strict=True))
@@ -165,5 +187,5 @@ def planned(
 
 def forget_plans() -> None:
     for function in EVERY:
-        function.plans.clear()
+        function.forget()
         function.distrusted.clear()

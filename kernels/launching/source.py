@@ -77,12 +77,12 @@ class _Known(ast.NodeTransformer):
         return ast.Name(self.names[source])
 
     def visit(self, node: ast.AST) -> Any:
-        return self._variable(node) if isinstance(node, ast.BinOp | ast.Call) else self.generic_visit(node)
+        return self._variable(node) if isinstance(node, ast.BinOp | ast.Call | ast.IfExp) else self.generic_visit(node)
 
 
 def _lowest_first(lives: Mapping[Buffer, range]) -> list[Buffer]:
     """The order of a good packing for a typical batch: the largest first, each in the lowest gap that fits it."""
-    typical: Any = defaultdict(lambda: 64, num_pairs=2**18, num_nodes=2**13, min=min, max=max)  # 64 programs a job
+    typical: Any = defaultdict(lambda: 64, num_pairs=2**18, num_nodes=2**13)  # 64 programs a job
     sizes = {buffer: eval(str(buffer.num_bytes), {}, typical) for buffer in lives}
     starts: dict[Buffer, int] = {}
     for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
@@ -106,20 +106,23 @@ def _write_workspace(plan: Plan, features: str, known: _Known) -> None:
             if isinstance(value, Pointer) and value.buffer in plan.workspace:
                 lives[value.buffer] = range(lives[value.buffer].start if value.buffer in lives else time, time + 1)
     below: dict[Buffer, set[Buffer]] = {}
+    starts: dict[Buffer, str] = {}
+    ends: dict[Buffer, str] = {}
 
     def top_of(buffers: set[Buffer]) -> str:
-        ends = sorted(f"{buffer.address}_end" for buffer in buffers.difference(*[below[other] for other in buffers]))
-        return f"max({', '.join(ends)})" if len(ends) > 1 else ends[0] if ends else "0"
+        tops = sorted(ends[buffer] for buffer in buffers.difference(*[below[other] for other in buffers]))
+        return f"max({', '.join(tops)})" if len(tops) > 1 else tops[0] if tops else "0"
 
     for buffer in _lowest_first(lives):
         met = {other for other in below if _meet(lives[buffer], lives[other])}
         size = known.name(round_up(buffer.num_bytes, BUFFER_ALIGNMENT))
-        known.lines += f"{buffer.address} = {top_of(met)}", f"{buffer.address}_end = {buffer.address} + {size}"
+        starts[buffer] = known.name(Size(top_of(met)))
+        ends[buffer] = known.name(Size(starts[buffer]) + Size(size))
         below[buffer] = met.union(*[below[other] for other in met])
     if lives:
         known.lines.append(f"workspace = {features}.new_empty({top_of(set(lives))} // {plan.dtype.itemsize})")
         known.lines.append("workspace_at = workspace.data_ptr()")
-        known.lines += [f"{buffer.address} += workspace_at" for buffer in lives]
+        known.lines += [f"{buffer.address} = workspace_at + {start}" for buffer, start in starts.items()]
 
 
 def _literal(tree: Any, scope: dict[str, Any]) -> str:

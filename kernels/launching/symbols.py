@@ -1,6 +1,7 @@
 """What stands for sizes and tensors while a plan is built. Each holds the source that computes it for a batch."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +26,10 @@ class Size:
     def __mul__(self, other: "Size | int") -> Any:
         if other in (0, 1):
             return self if other else 0
-        return Size(f"({self} * {other})", self.multiple * known_divisor(other))
+        multiple = self.multiple * known_divisor(other)
+        if isinstance(other, int) and (scaled := re.fullmatch(r"\((.*) \* (\d+)\)", self.source)):
+            return Size(f"({scaled[1]} * {int(scaled[2]) * other})", multiple)
+        return Size(f"({self} * {other})", multiple)
 
     def __floordiv__(self, other: "Size | int") -> "Size":
         return self if other == 1 else Size(f"({self} // {other})")
@@ -49,11 +53,11 @@ def round_up(count: Any, step: int) -> Any:
 
 
 def smaller(one: Size | int, other: Size | int) -> Size:
-    return Size(f"min({one}, {other})")
+    return Size(f"({one} if {one} < {other} else {other})")  # a call of `min` takes four times as long
 
 
 def larger(one: Size | int, other: Size | int) -> Size:
-    return Size(f"max({one}, {other})")
+    return Size(f"({one} if {one} > {other} else {other})")
 
 
 def power_of_two(count: int, least: int = 1) -> int:
