@@ -112,7 +112,7 @@ def _messages_backward(situation: Situation, is_hopper: bool) -> list[Tiles]:
 
 def _finish(situation: Situation, is_hopper: bool) -> list[Tiles]:
     """A program adds `step` partial sums at once, for `block` numbers. Small weights have the most partial sums."""
-    first = Tiles(4, 16, 256) if situation.width > 128 else Tiles(4, 64, 32)
+    first = Tiles(8, 16, 256) if situation.width > 128 else Tiles(4, 64, 32)
     return [first, Tiles(4, 32, 128), Tiles(4, 128, 32)]
 
 

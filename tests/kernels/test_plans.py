@@ -14,12 +14,13 @@ from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.measure import peak_memory
 from g2n2_ext.bench.workloads import select_workloads
 from g2n2_ext.nn import G2N2Layer, PPGNLayer
-from tests.targets import outputs_and_gradients
+from tests.ops import cases
+from tests.targets import Target, outputs_and_gradients
 
 triton = pytest.importorskip("triton")
 from g2n2_ext.cli.tune import tune  # noqa: E402
 from g2n2_ext.files import claim_output  # noqa: E402
-from g2n2_ext.kernels.launching import building, cards, compiling, planned, tiles, tuning, winners  # noqa: E402
+from g2n2_ext.kernels.launching import building, cards, compiling, planned, tiles, trial, tuning, winners  # noqa: E402
 from g2n2_ext.kernels.launching.machine_code import Findings  # noqa: E402
 
 PACKED_BYTES = 1909 * 2**20  # `g2n2 bench stack-512 --baselines packed`
@@ -79,6 +80,17 @@ def test_a_trial_passes_right_kernels_and_leaves_the_generator_alone():
         step()
     assert sum(len(function.plans) for function in planned.EVERY) == 2
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", cases.EACH_OP)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_every_op_passes_its_trial(name, dtype, monkeypatch):
+    monkeypatch.setattr(trial, "SIZES", (3, 0, 1, 2))
+    case, target = cases.EACH_OP[name], Target("triton", dtype=dtype)
+    layout = target.layout([2])
+    with use_backend("triton"):  # which raises if a trial fails
+        found = outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
+    assert all(tensor.isfinite().all() for tensor in found)
 
 
 @pytest.mark.parametrize("launch_name", ["product", "grad_hidden"], ids=["forward", "backward"])
