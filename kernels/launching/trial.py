@@ -28,13 +28,17 @@ def shapes(named: Mapping[str, Any], units: Mapping[str, str]) -> list[tuple[int
     return [tuple(tensor.shape[name in units :]) for name, tensor in tensors]
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
 def small_call(named: Mapping[str, Any], units: Mapping[str, str]) -> dict[str, Any]:
     """The call with seeded values in place of the caller's, which may be anything. No global generator moves."""
     device, generator = named["layout"].device, torch.Generator().manual_seed(0)
     layout = PairLayout.from_sizes(SIZES, device)
 
     def drawn(name: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not _is_float(value):  # such as an option, or the seed of a dropout
             return layout if name == "layout" else value
         shape = (rows_of(units[name], layout, named), *value.shape[1:]) if name in units else value.shape
         scale = 1 if name in units else (value.numel() // len(value)) ** -0.5
@@ -52,7 +56,7 @@ def run(built: Built, layout: PairLayout, tensors: Sequence[Tensor]) -> Any:
 
 def compare(found: Any, reference: Callable, call: Mapping[str, Any], precision: str) -> None:
     """Raises `Unusable` unless each tensor that was found is about as close to the exact one as plain PyTorch's."""
-    wide = map_leaves(lambda leaf: leaf.double() if isinstance(leaf, Tensor) else leaf, tuple(call.values()))
+    wide = map_leaves(lambda leaf: leaf.double() if _is_float(leaf) else leaf, tuple(call.values()))
     results = zip(leaves(found), leaves(reference(*call.values())), leaves(reference(*wide)), strict=False)
     for place, (ours, plain, exact) in enumerate(results):
         if exact is None:

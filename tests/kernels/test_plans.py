@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from g2n2_ext import PairLayout, pair_matmul, use_backend
+from g2n2_ext import PairLayout, pair_attention, pair_matmul, use_backend
 from g2n2_ext.bench.layers import LayerProblem
 from g2n2_ext.bench.measure import peak_memory
 from g2n2_ext.bench.workloads import select_workloads
@@ -91,6 +91,13 @@ def test_every_op_passes_its_trial(name, dtype, monkeypatch):
     with use_backend("triton"):  # which raises if a trial fails
         found = outputs_and_gradients(partial(case.op, layout), case.inputs(target, layout))
     assert all(tensor.isfinite().all() for tensor in found)
+
+
+def test_attention_with_dropout_passes_its_trial(monkeypatch):
+    monkeypatch.setattr(trial, "SIZES", (3, 0, 1, 2))
+    attend = partial(pair_attention, layout=PairLayout.from_sizes([2]), heads=2, dropout=0.5)
+    with use_backend("triton"):
+        assert all(found.isfinite().all() for found in outputs_and_gradients(attend, torch.randn(4, 4, 6)))
 
 
 @pytest.mark.parametrize("launch_name", ["product", "grad_hidden"], ids=["forward", "backward"])
