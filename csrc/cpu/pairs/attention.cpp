@@ -66,8 +66,8 @@ struct Pass {
     double before = 0;
     for (Index graph = 0; graph < batch.graphs; ++graph) {
       const Index n = batch.size(graph);
-      for (Index head = 0; head < heads; ++head)
-        for (Index first = 0; first < n; first += LANES, before += slab_cost(n))
+      for (Index first = 0; first < n; first += LANES)
+        for (Index head = 0; head < heads; ++head, before += slab_cost(n))
           if (least((before + slab_cost(n) / 2) * team.size / cost, team.size - 1) == team.rank)
             visit(Slab{n, batch.pair_ptr[graph], head, {first, least(first + LANES, n)}});
     }
@@ -78,6 +78,12 @@ struct Pass {
     const Index line_step = of_columns ? 1 : slab.n, lane_step = of_columns ? slab.n : 1;
     const Index row = slab.first_pair + line * line_step + slab.lanes.begin * lane_step;
     return {tensor + row * C + slab.head * depth, lane_step * C};
+  }
+
+  // The same, and fetches a later line's part: a part's rows lie too far apart for the processor to foresee them.
+  Matrix part_in_order(Real* tensor, const Slab& slab, Index line, bool of_columns) const {
+    if (line + 2 < slab.n) prefetch(slab.lanes.size(), depth, part(tensor, slab, line + 2, of_columns));
+    return part(tensor, slab, line, of_columns);
   }
 
   void to_vectors(const Slab& slab, ConstMatrix from, Vec* to, Index step) const {
@@ -145,7 +151,7 @@ struct Forward : Pass {
     for (; c + CHANNELS <= d; c += CHANNELS) mix<CHANNELS>(n, lefts + start * d, line, c, inverse, worker);
     for (; c < d; ++c) mix<1>(n, lefts + start * d, line, c, inverse, worker);
     for (int r = 0; r < least(ROWS, n - first); ++r) {
-      from_vectors(slab, worker.results + r, ROWS, part(out, slab, first + r, false));
+      from_vectors(slab, worker.results + r, ROWS, part_in_order(out, slab, first + r, false));
       if (!saved) continue;
       Real* kept = saved + 2 * (start + line[r] + slab.lanes.begin);
       for (int lane = 0; lane < slab.lanes.size(); ++lane)
@@ -174,8 +180,8 @@ struct Forward : Pass {
 
   void run(const Slab& slab, const Worker& worker) const {
     for (Index l = 0; l < slab.n; ++l) {
-      to_vectors(slab, part(inputs.key, slab, l, false), worker.keys + l * depth, 1);
-      to_vectors(slab, part(inputs.right, slab, l, false), worker.rights + l * depth, 1);
+      to_vectors(slab, part_in_order(inputs.key, slab, l, false), worker.keys + l * depth, 1);
+      to_vectors(slab, part_in_order(inputs.right, slab, l, false), worker.rights + l * depth, 1);
       if (dropout.is_on)
         worker.dropout_keys[l] = dropout.keys(slab.first_pair + l * slab.n + slab.lanes.begin, 1, slab.head, true);
     }
@@ -260,8 +266,8 @@ struct Backward : Pass {
   void load_side(const Slab& slab, Real* scored, Real* mixed, bool of_columns, Side side) const {
     for (Index line = 0; line < slab.n; ++line) {
       Vec* vectors = side.vectors + line * line_size();
-      to_vectors(slab, part(scored, slab, line, of_columns), vectors + SCORED, PARTS);
-      to_vectors(slab, part(mixed, slab, line, of_columns), vectors + MIXED, PARTS);
+      to_vectors(slab, part_in_order(scored, slab, line, of_columns), vectors + SCORED, PARTS);
+      to_vectors(slab, part_in_order(mixed, slab, line, of_columns), vectors + MIXED, PARTS);
       for (Index c = 0; c < depth; ++c) vectors[c * PARTS + GRAD_SCORED] = vectors[c * PARTS + GRAD_MIXED] = Vec{};
       if (!dropout.is_on) continue;
       const Index first = of_columns ? slab.lanes.begin * slab.n + line : line * slab.n + slab.lanes.begin;
@@ -272,8 +278,8 @@ struct Backward : Pass {
   void store_side(const Slab& slab, Real* scored, Real* mixed, bool of_columns, Side side) const {
     for (Index line = 0; line < slab.n; ++line) {
       const Vec* vectors = side.vectors + line * line_size();
-      from_vectors(slab, vectors + GRAD_SCORED, PARTS, part(scored, slab, line, of_columns));
-      from_vectors(slab, vectors + GRAD_MIXED, PARTS, part(mixed, slab, line, of_columns));
+      from_vectors(slab, vectors + GRAD_SCORED, PARTS, part_in_order(scored, slab, line, of_columns));
+      from_vectors(slab, vectors + GRAD_MIXED, PARTS, part_in_order(mixed, slab, line, of_columns));
     }
   }
 
