@@ -9,7 +9,7 @@ import g2n2_ext as ext
 from g2n2_ext import PairLayout, use_backend
 from tests.ops import cases
 from tests.ops.test_pair_ops import check
-from tests.targets import assert_matches
+from tests.targets import Target, assert_matches
 
 
 @pytest.mark.parametrize("name", ["attention", "triangle", "triangle-incoming"])
@@ -98,3 +98,13 @@ def test_bad_options(options, message):
         ext.pair_attention(*torch.ones(4, 4, 6), PairLayout.from_sizes([2]), **options)
     with pytest.raises(ValueError, match=message):
         ext.nn.EdgeAttention(6, **options)
+
+
+@pytest.mark.parametrize("name", ["attention", "triangle", "triangle-incoming"])
+def test_three_threads_share_a_graph(name):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check((cases.EACH_OP | cases.MORE_WIDTHS)[name], Target("any"), [45, 3])
+    finally:
+        torch.set_num_threads(before)
