@@ -111,7 +111,7 @@ class Threads:
             raise Unknown
         for condition in filter(is_predicate, operands):
             taken = taken & self.get(condition)
-        if op in ("BRX", "RET"):  # the register holds an offset from the kernel's start
+        if op in ("BRX", "BRXU", "RET"):  # the register holds an offset from the kernel's start
             target = self.get(operands[-1].split()[0]) // INSTRUCTION_BYTES
         else:
             target = FINISHED if op == "EXIT" else instruction.target
