@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,8 @@ def data_folder():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    # A shell's background job ignores Ctrl-C, and the tests that send it would then hang.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
