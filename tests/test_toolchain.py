@@ -185,11 +185,13 @@ def test_dataloader_workers(kind):
         step(module, draw(kind, "cpu", [24] * 8))
         loader = DataLoader(range(16, 28), 4, num_workers=2, collate_fn=Collate(kind, module), timeout=60)
         results = list(loader)
+        torch.set_num_threads(1)  # as in a worker, because torch's own sums round otherwise on two
+        expected = [step(module, batch) for batch, _ in results]
     finally:
         torch.set_num_threads(threads)
     assert len(results) == 3
-    for batch, found in results:
-        assert_same_but_for_rounding(found, step(module, batch))
+    for (_, found), wanted in zip(results, expected, strict=True):
+        assert_same_but_for_rounding(found, wanted)
 
 
 @every_kind

@@ -15,7 +15,7 @@ from benchmarks.sweep.cells import SHAPES, Cell, Feature
 from benchmarks.sweep.tensors import CPU, Inputs, module_form, suits
 from g2n2_ext.bench import Case
 from g2n2_ext.bench.layers import LayerProblem
-from g2n2_ext.bench.plain import DYNAMIC, PlainLayer
+from g2n2_ext.bench.plain import DYNAMIC, PLAIN, PlainLayer
 from g2n2_ext.bench.workloads import Workload
 from g2n2_ext.grammar import GrammarLayer, GrammarModel
 from g2n2_ext.nn import G2N2, PPGN, G2N2Layer
@@ -31,7 +31,8 @@ def layer_case(model: str, dropin: bool) -> Callable[[Cell], Case]:
         is_block = dropin and model == "ppgn"
         sizes = (round((cell.pairs / len(cell.sizes)) ** 0.5),) * len(cell.sizes) if is_block else cell.sizes
         workload = Workload(cell.feature.name, str(cell), sizes, cell.node_width, cell.pair_width, model, dropin=dropin)
-        names = ["dense"] if is_block else [name for name in (*DYNAMIC, *ON_ROWS, "dense") if suits(name, cell)]
+        known = (*DYNAMIC, *ON_ROWS, "dense") if model in ("g2n2", "ppgn") else PLAIN[model]
+        names = ["dense"] if is_block else [name for name in known if suits(name, cell)]
         whole = LayerProblem(workload, CPU, cell.precision, cell.training).case(names)
         return dataclasses.replace(whole, contenders=[c for c in whole.contenders if not (dropin and c.name == "ours")])
 

@@ -132,6 +132,29 @@ def node_pool(given: Inputs) -> Any:
     }
 
 
+def standardised(rows: Tensor, segment: Tensor, count: int) -> Tensor:
+    centred = rows - reduce_segments(rows, segment, count, "mean")[segment]
+    return centred * (reduce_segments(centred.square(), segment, count, "mean") + 1e-5).rsqrt()[segment]
+
+
+@op
+def pair_norm(given: Inputs) -> Any:
+    layout, graph = given.layout, given.layout.batch[given.layout.pair_nodes()[0]]
+    return [given.pairs()], {
+        "ours": lambda pairs: ours.pair_norm(pairs, layout),
+        "scatter": lambda pairs: standardised(pairs, graph, layout.num_graphs),
+    }
+
+
+@op
+def node_norm(given: Inputs) -> Any:
+    layout = given.layout
+    return [given.nodes()], {
+        "ours": lambda x: ours.node_norm(x, layout),
+        "scatter": lambda x: standardised(x, layout.batch, layout.num_graphs),
+    }
+
+
 @op
 def pair_diag(given: Inputs) -> Any:
     def plain(x: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ from unittest import mock
 import torch
 from rich.progress import track
 
-from benchmarks.sweep import graphs, layers, ops
+from benchmarks.sweep import attention, graphs, layers, ops
 from benchmarks.sweep.cells import Cell, Feature, draw_cells
 from g2n2_ext import use_backend
 from g2n2_ext.bench import compare
 from g2n2_ext.cli.progress import plain_console
 from g2n2_ext.native import INSTRUCTION_SETS
 
-FEATURES = [*ops.FEATURES, *layers.FEATURES, *graphs.FEATURES]
+FEATURES = [*ops.FEATURES, *layers.FEATURES, *attention.FEATURES, *graphs.FEATURES]
 CORE_FLOOR, CORE_MEAN, OTHER_FLOOR = 1.5, 3.0, 1 / 1.1  # speed-ups
 MICROSECONDS = 100e-6  # a call below this is held to no floor
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from g2n2_ext.bench import baselines
 from g2n2_ext.bench.baselines import Index
-from g2n2_ext.nn import G2N2Layer
+from g2n2_ext.nn import EdgeAttention, G2N2Layer
 
 State = Sequence[Tensor]  # what a layer takes and returns: (x, pairs), for G²N², or else (pairs,)
 Layer = Callable[..., State]
@@ -47,7 +47,8 @@ class PlainLayer(nn.Module):
     def __init__(self, layer: nn.Module, name: str, index: Index) -> None:
         super().__init__()
         self.layer, self.index, self.weights = layer, index, dict(layer.named_parameters())
-        self.function = plain_layer("g2n2" if isinstance(layer, G2N2Layer) else "ppgn", name)
+        model = "g2n2" if isinstance(layer, G2N2Layer) else "attention" if isinstance(layer, EdgeAttention) else "ppgn"
+        self.function = plain_layer(model, name)
 
     def forward(self, *state: Any) -> Any:
         results = self.function(self.weights, self.index, *state[:-1])

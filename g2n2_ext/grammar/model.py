@@ -77,16 +77,17 @@ class GrammarModel(PairModel):
             columns, matrices = ([values[key] for key in keys] for keys in (self.column_names, self.matrix_names))
             return _join(columns) if columns else None, _join(matrices or [identity])
 
-        keys = self.column_names + self.matrix_names
         yield joined()
         for depth, layer in enumerate(self.layers):
-            inputs = {key: self._between_layers(value, layout) for key, value in values.items()} if depth else values
-            last = [(values if self.residual else inputs)[key] for key in keys]
-            values = layer(inputs | fixed, layout)
-            state = self._next_state(depth, last, [values[key] for key in keys], layout)
-            values = dict(zip(keys, state, strict=True))
-            del inputs, last
+            values = self._through_layer(depth, layer, values, fixed, layout)
             yield joined()
+
+    def _through_layer(self, depth: int, layer: nn.Module, values: dict, fixed: dict, layout: PairLayout) -> dict:
+        keys = self.column_names + self.matrix_names
+        inputs = {key: self._between_layers(value, layout) for key, value in values.items()} if depth else values
+        last = [(values if self.residual else inputs)[key] for key in keys]
+        results = layer(inputs | fixed, layout)
+        return dict(zip(keys, self._next_state(depth, last, [results[key] for key in keys], layout), strict=True))
 
 
 def _join(parts: list[Any]) -> Tensor:

@@ -25,4 +25,5 @@ def test_every_public_op_and_module_has_a_feature():
 
     public = [name for name in g2n2_ext.__all__ if name.startswith(("pair_", "node_", "to_", "linear", "matching"))]
     public += [*g2n2_ext.nn.__all__, *(f"dropin.{name}" for name in g2n2_ext.dropin.__all__)]
+    public.remove("dropin.patch")  # it only swaps in the others
     assert set(public) <= {feature.name for feature in FEATURES}
